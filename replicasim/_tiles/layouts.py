@@ -1,8 +1,11 @@
 """The layouts that a tensor can be created with.
 
 Each takes the tensor's shape, the bytes in an element and the target, and uses successive tiles
-from `first_tile`, wrapping round. To put successive tensors on successive tiles, add each mapping's
-`tiles_used` to the `first_tile` of the next. Only tiles at a tensor's edge hold under 128 bytes.
+from `first_tile`, wrapping round. Only tiles at a tensor's edge hold under 128 bytes.
+
+To put successive small tensors on successive tiles, add each mapping's `tiles_used` to the
+`first_tile` of the next. Start big tensors on tile 0: they fill most tiles anyway, and
+`elements_moved` has to count afresh for each new distance between first tiles.
 """
 
 from collections.abc import Sequence
