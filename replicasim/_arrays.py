@@ -1,0 +1,31 @@
+"""Names for host arrays and what stands for them."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+# One piece of a run, bound to its arrays.
+Call = Callable[[], object]
+
+
+def from_torch(data: Any) -> Any:
+    """A torch tensor as an array that shares its memory; anything else as it is."""
+    torch = sys.modules.get("torch")
+    return data.detach().numpy() if torch and isinstance(data, torch.Tensor) else data
+
+
+def same_memory(a: Array, b: Array) -> bool:
+    """Whether two arrays are the very same elements."""
+    return a.__array_interface__ == b.__array_interface__
+
+
+def aligned_bytes(size: int, alignment: int = 64) -> Array:
+    """Zeroed memory that starts on a cache line, so that kernels take one path on every replica."""
+    block = np.zeros(size + alignment, np.uint8)
+    start = -block.ctypes.data % alignment
+    return block[start : start + size]

@@ -1,0 +1,1 @@
+"""What the user wrote: graphs of nodes, each an op applied to tensors."""

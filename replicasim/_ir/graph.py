@@ -1,0 +1,168 @@
+"""A list of nodes, with inputs and outputs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from replicasim import dtypes
+from replicasim._ir.context import context
+from replicasim._ir.spec import TensorSpec
+from replicasim._ir.tensor import Tensor
+from replicasim._ir.variables import Constant, Variable
+
+if TYPE_CHECKING:
+    from replicasim._ir.ir import Ir
+    from replicasim._ir.node import Node
+
+T = TypeVar("T", bound=Tensor)
+_hook_handles = itertools.count()
+
+
+class Graph:
+    """Ops in the order written. `with graph:` makes it the one that new ops are added to."""
+
+    _ir: Ir
+    _name: str
+    _nodes: list[Node]
+    _tensors: dict[str, Tensor]
+    _inputs: list[Tensor]
+    _outputs: list[Tensor]
+    _by_ref_inputs: set[Tensor]
+    # The nodes that call this graph, each with the graph that it is in.
+    _callers: list[tuple[Graph, Node]]
+    _hooks: dict[int, Callable[[Any], object]]
+
+    def __init__(self) -> None:
+        raise TypeError("A Graph cannot be constructed. Use ir.main_graph or ir.create_graph.")
+
+    @classmethod
+    def _create(cls, ir: Ir, name: str) -> Graph:
+        self = object.__new__(cls)
+        self._ir, self._name = ir, name
+        self._nodes, self._inputs, self._outputs, self._callers = [], [], [], []
+        self._tensors, self._hooks, self._by_ref_inputs = {}, {}, set()
+        ir._graphs[name] = self
+        return self
+
+    @property
+    def id(self) -> str:
+        return self._name
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def ir(self) -> Ir:
+        return self._ir
+
+    @property
+    def main_graph(self) -> Graph:
+        return self._ir.main_graph
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return tuple(self._inputs)
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return tuple(self._outputs)
+
+    @property
+    def inputs_by_name(self) -> dict[str, Tensor]:
+        return {t.name: t for t in self._inputs}
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(self._tensors.values())
+
+    @property
+    def variables(self) -> tuple[Variable, ...]:
+        return self._sorted(Variable)
+
+    @property
+    def constants(self) -> tuple[Constant, ...]:
+        return self._sorted(Constant)
+
+    def _sorted(self, kind: type[T]) -> tuple[T, ...]:
+        return tuple(t for _, t in sorted(self._tensors.items()) if isinstance(t, kind))
+
+    @property
+    def called_graphs(self) -> tuple[Graph, ...]:
+        """The graphs that this one calls directly."""
+        return tuple(dict.fromkeys(graph for node in self._nodes for graph in node.op.graphs))
+
+    def get_tensor(self, tensor_id: str) -> Tensor:
+        t = self._tensors.get(tensor_id.removeprefix(f"{self._name}/"))
+        if t is None:
+            raise ValueError(f"{self} has no tensor with the id '{tensor_id}'.")
+        return t
+
+    def register_op_created_hook(self, fn: Callable[[Any], object]) -> int:
+        """Call `fn` with each op that is added to this graph. Returns a handle to remove it by."""
+        handle = next(_hook_handles)
+        self._hooks[handle] = fn
+        return handle
+
+    def remove_op_created_hook(self, handle: int) -> None:
+        if self._hooks.pop(handle, None) is None:
+            raise ValueError(f"{self} has no hook with the handle {handle}.")
+
+    def _append(self, node: Node) -> None:
+        self._nodes.append(node)
+        for graph in dict.fromkeys(node.op.graphs):
+            graph._callers.append((self, node))
+        for hook in list(self._hooks.values()):
+            hook(node)
+
+    def _unique_name(self, wanted: str) -> str:
+        """`wanted` within the active name scopes, with a suffix if that is taken."""
+        name = stem = "/".join((*context._scopes, wanted))
+        while name in self._tensors or (not self._name and name in self._ir._streams):
+            name = f"{stem}__t{next(self._ir._name_clashes)}"
+        return name
+
+    def __enter__(self) -> Self:
+        if context._graphs and context.ir is not self._ir:
+            raise RuntimeError(
+                f"A graph of {self._ir} cannot be entered while one of {context.ir} is current."
+            )
+        context._graphs.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        context._graphs.pop()
+
+    def __contains__(self, t: object) -> bool:
+        if not isinstance(t, Tensor):
+            raise TypeError(f"Only a Tensor can be in a graph, not {type(t).__name__}.")
+        return t._graph is self
+
+    def __repr__(self) -> str:
+        return f"Graph[id={self.id} name={self.name}]"
+
+
+def graph_input(
+    shape: Iterable[int],
+    dtype: dtypes.dtype,
+    name: str | None = None,
+    by_ref: bool = False,
+    meta_shape: Iterable[int] | None = None,
+) -> Tensor:
+    """Add an input to the current graph. Changes to a `by_ref` one reach the caller's tensor."""
+    graph = context.graph
+    t = Tensor._create(graph, name, TensorSpec(shape, dtype, meta_shape or ()))
+    graph._inputs.append(t)
+    if by_ref:
+        graph._by_ref_inputs.add(t)
+    return t
+
+
+def graph_output(t: Tensor) -> None:
+    """Add a tensor to the current graph's outputs."""
+    graph = context.graph
+    if t not in graph:
+        raise ValueError(f"{t} is not in the current graph, {graph}, so it cannot be its output.")
+    graph._outputs.append(t)

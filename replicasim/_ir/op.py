@@ -1,0 +1,165 @@
+"""What an op is: everything that passes and replicas need to know, side by side in one class."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar, dataclass_transform
+
+import numpy as np
+
+from replicasim._arrays import Array, Call, Shape
+from replicasim._ir.spec import TensorSpec
+from replicasim.errors import ProgramError
+
+if TYPE_CHECKING:
+    from replicasim._ir.graph import Graph
+    from replicasim._ir.ir import Ir
+    from replicasim._ir.replica import Replica
+    from replicasim._ir.tensor import Tensor
+
+
+@dataclass_transform(frozen_default=True)
+class Op:
+    """An operation with its attributes, as plain data. Each subclass is a frozen dataclass.
+
+    An op gives `infer`, then `compute` or `bind`, and `grad` if it has one. These take their
+    operands by position: results first, then inputs. A fault is a `ProgramError` that states only
+    the cause; the caller adds the op, the shapes and the user's line.
+    """
+
+    # What users call it; by default the class's name in snake case.
+    name: ClassVar[str]
+    # Each output element depends only on the inputs' elements at the same, broadcast, position.
+    elementwise: ClassVar[bool] = False
+    # The kernel is right for any strides. Other kernels are given C-contiguous arrays.
+    strided: ClassVar[bool] = False
+    # The first input must be a float.
+    float_only: ClassVar[bool] = False
+    # It does no arithmetic, so it takes every dtype, float8 included, as it is.
+    moves_data: ClassVar[bool] = False
+    # The kernel sees float16 operands as float32 arrays, and its results are rounded once.
+    widens_half: ClassVar[bool] = True
+    # Applied in place, it shares its inputs' storage and writes nothing.
+    aliases: ClassVar[bool] = False
+    # Its first input is only the place to write to, and is not passed to the kernel.
+    overwrites: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls):
+            cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+        dataclass(frozen=True)(cls)
+
+    @property
+    def deterministic(self) -> bool:
+        """Whether equal inputs give equal results on every replica."""
+        return True
+
+    @property
+    def effect(self) -> Hashable:
+        """What it touches besides tensors, or None.
+
+        An op with an effect runs even if its results are unused, and in order with other ops that
+        have the same effect.
+        """
+        return None
+
+    @property
+    def graphs(self) -> tuple[Graph, ...]:
+        """The graphs that it calls."""
+        return ()
+
+    def infer(self, *inputs: Any, **_: Any) -> TensorSpec | Sequence[TensorSpec]:
+        """The results' specs, from the inputs' specs. By default, the first input's."""
+        first: TensorSpec = inputs[0]
+        return first
+
+    def check(self, *inputs: Any, **_: Any) -> None:
+        """Raise the faults in the inputs' specs that PopXL reports only when it compiles."""
+
+    def prepare(self, ir: Ir, *inputs: TensorSpec) -> Op:
+        """The op as it will run, now that the Ir's replica count and settings are final."""
+        if not self.moves_data and any(spec.dtype._is_float8 for spec in inputs):
+            raise ProgramError("it has no kernel for float8.")
+        if self.float_only and not inputs[0].dtype.is_floating_point:
+            raise ProgramError(f"it needs floats, not {inputs[0].dtype.name}.")
+        self.check(*inputs)
+        return self
+
+    def compute(self, *inputs: Any, **_: Any) -> Any:
+        """The result, or a tuple of them, from arrays that it must leave unchanged."""
+        raise NotImplementedError(f"{self.name} has no kernel.")
+
+    def bind(self, replica: Replica, *operands: Any, **_: Any) -> Iterable[Call]:
+        """The calls that fill the result arrays from the input arrays, which come after them.
+
+        It runs once, before there are values, and should leave the calls nothing to look up or
+        allocate. An op that has an in-place form must be right when its result is its first input.
+        By default, one call of `compute`.
+        """
+        results, inputs = operands[: self.results], operands[self.results :]
+
+        def call() -> None:
+            values = self.compute(*inputs)
+            for out, value in zip(results, values if self.results != 1 else [values], strict=True):
+                np.copyto(out, value, casting="unsafe")
+
+        return [call]
+
+    @property
+    def results(self) -> int:
+        """How many results `compute` returns."""
+        return 1
+
+    def grad(self, *operands: Any, **_: Any) -> Tensor | Sequence[Tensor | None] | None:
+        """Add ops that give the inputs' gradients; None for an input that gets none.
+
+        The operands are the results' gradients, the results, then the inputs, all as tensors of
+        the gradient graph. Only those that end up being read are saved by the forward graph.
+        """
+        return None
+
+
+class Viewable(Protocol):
+    """What a view can be taken of: an array, or a description of where its elements are."""
+
+    def reshape(self, shape: Shape, /) -> Self | None: ...
+    def transpose(self, permutation: Shape, /) -> Self | None: ...
+    def __getitem__(self, slices: tuple[slice, ...], /) -> Self | None: ...
+
+
+V = TypeVar("V", bound=Viewable)
+
+
+class ViewOp(Op):
+    """An op that only rearranges or selects its input's elements, so it needs no kernel.
+
+    In place it is a view; otherwise the compiler copies that view.
+    """
+
+    moves_data = True
+    aliases = True
+
+    def view(self, x: V) -> V | None:
+        """The view of `x`, or None if `x` cannot express it. By default, all of `x`."""
+        return x
+
+    def undo(self, y: V, shape: Shape) -> V | None:
+        """The input, of this shape, whose view is `y`; None if `y` does not determine it."""
+        return y
+
+
+class Copy(Op):
+    """The one copy that the compiler makes, and knows how to remove."""
+
+    elementwise = strided = moves_data = True
+
+    def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
+        yield bind_copy(out, x)
+
+
+def bind_copy(out: Array, x: Array) -> Call:
+    """A call that copies `x` into `out`, broadcasting and casting as needed."""
+    return partial(out.__setitem__, ..., x)

@@ -1,0 +1,39 @@
+"""What a kernel may ask of the replica that it is bound on. The runtime provides it."""
+
+from typing import Literal, Protocol
+
+from numpy.typing import DTypeLike
+
+from replicasim._arrays import Array, Call, Shape
+from replicasim._ir.grouping import Grouping
+
+# Reductions that every MPI gets right on 32- and 64-bit integers; the first two on floats too.
+NativeReduction = Literal["sum", "product", "min", "max"]
+
+
+class Group(Protocol):
+    """A replica's group under one grouping. Each method binds MPI calls to contiguous arrays.
+
+    `rows` has a row for each member.
+    """
+
+    def all_reduce(self, out: Array, x: Array, reduction: NativeReduction) -> list[Call]: ...
+    def reduce_scatter(self, out: Array, rows: Array, reduction: NativeReduction) -> list[Call]: ...
+    def all_gather(self, rows: Array, x: Array) -> list[Call]: ...
+    def all_to_all(self, received: Array, rows: Array) -> list[Call]: ...
+
+
+class Replica(Protocol):
+    @property
+    def index(self) -> int: ...
+
+    def scratch(self, shape: Shape, dtype: DTypeLike) -> Array:
+        """Working memory for the step being bound. Other steps overwrite it."""
+
+    def group(self, grouping: Grouping) -> Group: ...
+
+    def next_transfer(self, stream: str) -> Array:
+        """At run time, the array that a stream's next load reads, or its next store writes."""
+
+    def print(self, text: str) -> None:
+        """At run time, have the host write `text` to its standard error."""

@@ -1,0 +1,202 @@
+"""A value in a graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NewType, Self
+
+from replicasim import dtypes
+from replicasim._arrays import Shape
+from replicasim._ir.locations import Placement
+from replicasim._ir.spec import TensorSpec
+from replicasim._source import Source, user_line
+from replicasim.errors import UndefinedValue
+
+if TYPE_CHECKING:
+    from replicasim._ir.graph import Graph
+    from replicasim._ir.ir import Ir
+
+# What a tensor's methods do. Ops are built on tensors, so `ops` fills this in, not the reverse.
+METHODS: dict[str, Callable[..., Tensor]] = {}
+
+
+def _operator(name: str) -> Callable[[Tensor, Any], Tensor]:
+    return lambda self, other: METHODS[name](self, other)
+
+
+class Tensor:
+    """A value in a graph, as one replica sees it. Ops, `variable` and `constant` make tensors."""
+
+    _graph: Graph
+    _name: str
+    _spec: TensorSpec
+    _source: Source
+    # From the op that makes it, else a call that feeds it, else the first op that reads it.
+    _placement: Placement | None
+
+    def __init__(self) -> None:
+        raise RuntimeError("A Tensor cannot be constructed. Use an op, `variable` or `constant`.")
+
+    @classmethod
+    def _create(
+        cls,
+        graph: Graph,
+        name: str | None,
+        spec: TensorSpec,
+        source: Source | None = None,
+        placement: Placement | None = None,
+    ) -> Self:
+        self = object.__new__(cls)
+        self._graph, self._spec, self._placement = graph, spec, placement
+        self._source = source or user_line()
+        self._name = graph._unique_name(name or "t")
+        graph._tensors[self._name] = self
+        return self
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def scope(self) -> str:
+        """The name of the tensor's graph."""
+        return self._graph.name
+
+    @property
+    def id(self) -> str:
+        return f"{self.scope}/{self._name}" if self.scope else self._name
+
+    @property
+    def ir(self) -> Ir:
+        return self._graph.ir
+
+    @property
+    def spec(self) -> TensorSpec:
+        return self._spec
+
+    @property
+    def shape(self) -> Shape:
+        return self._spec.shape
+
+    @property
+    def meta_shape(self) -> Shape:
+        """For a shard, the shape of the whole tensor; otherwise `()`."""
+        return self._spec.meta_shape
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return self._spec.dtype
+
+    @property
+    def rank(self) -> int:
+        return self._spec.rank
+
+    @property
+    def nelms(self) -> int:
+        return self._spec.nelms
+
+    def strides(self, shape: Iterable[int] | None = None) -> Shape:
+        """The C-order strides, in bytes, of this tensor or of one of another shape."""
+        extents = self.shape if shape is None else tuple(shape)
+        itemsize = self.dtype.as_numpy().itemsize
+        return tuple(itemsize * math.prod(extents[axis + 1 :]) for axis in range(len(extents)))
+
+    @property
+    def ipu(self) -> int:
+        return self._known_placement("IPU").ipu
+
+    @property
+    def tile_set(self) -> str:
+        return self._known_placement("tile set").tile_set
+
+    def _known_placement(self, what: str) -> Placement:
+        if self._placement is None:
+            raise UndefinedValue(f"The {what} of '{self.id}' is not known until an op uses it.")
+        return self._placement
+
+    @property
+    def in_sync_with_ipu(self) -> bool:
+        """Whether the host's copy is up to date. Only a variable's can fall behind."""
+        return True
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    @property
+    def T_(self) -> Tensor:
+        return self.transpose_()
+
+    def transpose(self, permutation: Iterable[int] | None = None) -> Tensor:
+        return METHODS["transpose"](self, permutation)
+
+    def transpose_(self, permutation: Iterable[int] | None = None) -> Tensor:
+        return METHODS["transpose_"](self, permutation)
+
+    def reshape(self, shape: Iterable[int]) -> Tensor:
+        return METHODS["reshape"](self, shape)
+
+    def reshape_(self, shape: Iterable[int]) -> Tensor:
+        return METHODS["reshape_"](self, shape)
+
+    def flatten(self) -> Tensor:
+        return METHODS["flatten"](self)
+
+    def flatten_(self) -> Tensor:
+        return METHODS["flatten_"](self)
+
+    def detach(self) -> Tensor:
+        return METHODS["detach"](self)
+
+    def detach_(self) -> Tensor:
+        return METHODS["detach_"](self)
+
+    def diag(self) -> Tensor:
+        """The main diagonal of a matrix."""
+        return METHODS["diag"](self)
+
+    def copy_to_ipu(self, destination: int, source: int | None = None) -> Tensor:
+        return METHODS["ipu_copy"](self, destination, source)
+
+    __add__, __radd__ = _operator("add"), _operator("reflected add")
+    __sub__, __rsub__ = _operator("sub"), _operator("reflected sub")
+    __mul__, __rmul__ = _operator("mul"), _operator("reflected mul")
+    __truediv__, __rtruediv__ = _operator("div"), _operator("reflected div")
+    __mod__, __rmod__ = _operator("fmod"), _operator("reflected fmod")
+    __pow__, __rpow__ = _operator("pow"), _operator("reflected pow")
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("reflected matmul")
+    __and__, __rand__ = _operator("logical_and"), _operator("reflected logical_and")
+    __or__, __ror__ = _operator("logical_or"), _operator("reflected logical_or")
+    __getitem__ = _operator("index")
+
+    def __iadd__(self, other: Any) -> Self:
+        METHODS["add_"](self, other)
+        return self
+
+    def __neg__(self) -> Tensor:
+        return METHODS["negate"](self)
+
+    def __invert__(self) -> Tensor:
+        return METHODS["logical_not"](self)
+
+    # Makes `array + tensor` reach the reflected operators.
+    __array_ufunc__ = None
+    # Without these, Python would iterate by indexing, adding ops as it went.
+    __iter__ = None
+    __contains__ = None
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ValueError(f"The scalar '{self.id}' has no length.")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}[{self.id} {self.dtype!r} {self.shape}]"
+
+
+if TYPE_CHECKING:
+    TensorByRef = Tensor
+else:
+    # As an annotation, marks a graph's parameter as one whose changes reach the caller.
+    TensorByRef = NewType("TensorByRef", Tensor)

@@ -1,0 +1,117 @@
+"""The element types of tensors."""
+
+from __future__ import annotations
+
+import builtins
+import sys
+from typing import Any
+
+import numpy as np
+
+np_dtype_float8_143 = np.dtype([("float8_143", "u1")])
+np_dtype_float8_152 = np.dtype([("float8_152", "u1")])
+
+_BY_NAME: dict[str, dtype] = {}
+_BY_NUMPY: dict[np.dtype[Any], dtype] = {}
+
+
+class dtype:
+    """An element type. There is one object for each, such as `replicasim.float32`."""
+
+    _name: str
+    _numpy: np.dtype[Any]
+
+    def __init__(self) -> None:
+        raise TypeError("A dtype cannot be constructed. Use one such as replicasim.float32.")
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def is_int(self) -> builtins.bool:
+        return self._numpy.kind in "iu"
+
+    @property
+    def is_floating_point(self) -> builtins.bool:
+        return self._numpy.kind == "f" or self._is_float8
+
+    @property
+    def is_complex(self) -> builtins.bool:
+        return self._numpy.kind == "c"
+
+    @property
+    def is_signed(self) -> builtins.bool:
+        return self._numpy.kind not in "bu"
+
+    @property
+    def _is_float8(self) -> builtins.bool:
+        return self._numpy.kind == "V"
+
+    def as_numpy(self) -> np.dtype[Any]:
+        """The NumPy dtype; for float8, a structured one whose only field is the byte code."""
+        return self._numpy
+
+    def as_torch(self) -> Any:
+        import torch
+
+        if self._is_float8 or self in (uint16, uint32, uint64):
+            raise TypeError(f"PyTorch has no dtype for {self._name}.")
+        return getattr(torch, self._name)
+
+    @classmethod
+    def from_name(cls, name: str) -> dtype:
+        if name not in _BY_NAME:
+            raise ValueError(f"There is no dtype named {name!r}. Choose from {list(_BY_NAME)}.")
+        return _BY_NAME[name]
+
+    @classmethod
+    def as_dtype(cls, type_value: Any) -> dtype:
+        """The dtype that a name, a Python, NumPy or torch type, or an array stands for."""
+        torch = sys.modules.get("torch")
+        if isinstance(type_value, (np.ndarray, np.generic, *([torch.Tensor] if torch else []))):
+            type_value = type_value.dtype
+        if isinstance(type_value, dtype):
+            return type_value
+        if torch and isinstance(type_value, torch.dtype):
+            return cls.from_name(str(type_value).removeprefix("torch."))
+        if isinstance(type_value, str) and type_value in _BY_NAME:
+            return _BY_NAME[type_value]
+        if type_value is builtins.float:
+            return float32
+        try:
+            return _BY_NUMPY[np.dtype(type_value).newbyteorder("=")]
+        except (TypeError, KeyError):
+            raise ValueError(f"There is no dtype for {type_value!r}.") from None
+
+    def __repr__(self) -> str:
+        return f"popxl.dtypes.{self._name}"
+
+    def __reduce__(self) -> str:
+        return self._name
+
+
+def _define(name: str, numpy: np.dtype[Any] | None = None) -> dtype:
+    defined = object.__new__(dtype)
+    defined._name = name
+    defined._numpy = np.dtype(name) if numpy is None else numpy
+    _BY_NAME[name] = _BY_NUMPY[defined._numpy] = defined
+    return defined
+
+
+bool = _define("bool")
+int8 = _define("int8")
+int16 = _define("int16")
+int32 = _define("int32")
+int64 = _define("int64")
+uint8 = _define("uint8")
+uint16 = _define("uint16")
+uint32 = _define("uint32")
+uint64 = _define("uint64")
+float8_143 = _define("float8_143", np_dtype_float8_143)
+float8_152 = _define("float8_152", np_dtype_float8_152)
+float16 = half = _define("float16")
+float32 = float = _define("float32")
+float64 = double = _define("float64")
+complex64 = _define("complex64")
+complex128 = _define("complex128")

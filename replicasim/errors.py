@@ -1,0 +1,46 @@
+"""The exceptions that replicasim raises, besides Python's own."""
+
+from replicasim._source import Source, user_line
+
+__all__ = [
+    "DeviceError",
+    "KernelError",
+    "LaunchError",
+    "ProgramError",
+    "ReplicaLostError",
+    "RunError",
+    "UndefinedValue",
+]
+
+
+class ProgramError(Exception):
+    """The program is not valid. PopXL calls this `popart_exception`."""
+
+    @classmethod
+    def at(cls, message: str, source: Source | None = None) -> "ProgramError":
+        """An error that opens with the user's line: `source`, or else the one now running."""
+        return cls(f"{source or user_line()}: {message}")
+
+
+class RunError(ProgramError):
+    """A run failed, and the session is still usable. PopXL calls this `popart_runtime_error`."""
+
+
+class KernelError(RunError):
+    """An op's kernel raised an exception on a replica."""
+
+
+class DeviceError(Exception):
+    """A run met a value that hardware refuses, such as a float8 scale out of range."""
+
+
+class LaunchError(RuntimeError):
+    """The replicas could not be started."""
+
+
+class ReplicaLostError(RuntimeError):
+    """A replica died or timed out, so the replicas that were started with it are gone too."""
+
+
+class UndefinedValue(Exception):
+    """A tensor's IPU or tile set is not known yet."""

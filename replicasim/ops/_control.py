@@ -1,0 +1,46 @@
+"""The ops that run other graphs. The compiler inlines calls, and nests loops and branches."""
+
+from replicasim._ir.graph import Graph
+from replicasim._ir.op import Op
+from replicasim._ir.spec import TensorSpec
+
+
+class Invocation(Op):
+    """A run of one graph, whose inputs are the node's, in order."""
+
+    graph: Graph
+    # The positions of the inputs whose changes reach the caller.
+    by_ref: frozenset[int]
+    moves_data = True
+
+    @property
+    def graphs(self) -> tuple[Graph, ...]:
+        return (self.graph,)
+
+    def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
+        return [t.spec for t in self.graph.outputs]
+
+
+class GraphCall(Invocation):
+    name = "call"
+
+
+class Repeat(Invocation):
+    """A loop that carries as many of the graph's first inputs as the node has outputs."""
+
+    count: int
+
+
+class Conditional(Op):
+    """The node's inputs are the condition, the then branch's inputs and the else branch's."""
+
+    then_branch: Graph
+    else_branch: Graph
+    moves_data = True
+
+    @property
+    def graphs(self) -> tuple[Graph, ...]:
+        return self.then_branch, self.else_branch
+
+    def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
+        return [t.spec for t in self.then_branch.outputs]

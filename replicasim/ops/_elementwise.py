@@ -1,0 +1,96 @@
+"""What elementwise ops share: broadcasting, and its gradient."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from replicasim._arrays import Array, Call, Shape
+from replicasim._ir.node import apply
+from replicasim._ir.op import Op, bind_copy
+from replicasim._ir.replica import Replica
+from replicasim._ir.spec import TensorSpec
+from replicasim._ir.tensor import Tensor
+from replicasim.errors import ProgramError
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    if len(set(shapes)) == 1:
+        return shapes[0]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ProgramError("the shapes do not broadcast together.") from None
+
+
+def require_one_dtype(*specs: TensorSpec) -> None:
+    if len({spec.dtype for spec in specs}) > 1:
+        raise ProgramError("the dtypes differ, and none is promoted. Convert one with ops.cast.")
+
+
+def shared_meta_shape(*specs: TensorSpec) -> Shape:
+    """The meta shape of those inputs that are shards."""
+    meta_shapes = {spec.meta_shape for spec in specs} - {()}
+    if len(meta_shapes) > 1:
+        raise ProgramError("these are shards of tensors of different shapes.")
+    return meta_shapes.pop() if meta_shapes else ()
+
+
+class Elementwise(Op):
+    """Inputs of one dtype that broadcast together. For most, `ufunc` is the whole kernel."""
+
+    elementwise = strided = True
+    ufunc: ClassVar[np.ufunc]
+
+    def infer(self, *inputs: Any, **_: Any) -> TensorSpec:
+        first: TensorSpec = inputs[0]
+        if all(spec == first for spec in inputs[1:]):
+            return first
+        require_one_dtype(*inputs)
+        shape = broadcast_shape(*(spec.shape for spec in inputs))
+        return TensorSpec(shape, first.dtype, shared_meta_shape(*inputs))
+
+    def bind(self, replica: Replica, *operands: Any, **_: Any) -> Iterable[Call]:
+        yield partial(self.ufunc, *operands[1:], out=operands[0])
+
+
+class BroadcastTo(Op):
+    shape: Shape
+    elementwise = strided = moves_data = True
+
+    def infer(self, x: TensorSpec) -> TensorSpec:
+        return TensorSpec(self.shape, x.dtype)
+
+    def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
+        yield bind_copy(out, x)
+
+    def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return sum_to(g, x.shape)
+
+
+class SumTo(Op):
+    """The sum over the axes along which `shape` was broadcast."""
+
+    shape: Shape
+    strided = True
+
+    def infer(self, x: TensorSpec) -> TensorSpec:
+        return TensorSpec(self.shape, x.dtype)
+
+    def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
+        kept = out[(None,) * (x.ndim - out.ndim) + (...,)]
+        axes = tuple(axis for axis in range(x.ndim) if kept.shape[axis] != x.shape[axis])
+        yield partial(np.add.reduce, x, axes, out.dtype, kept, True)
+
+    def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return broadcast_to(g, x.shape)
+
+
+def broadcast_to(t: Tensor, shape: Shape) -> Tensor:
+    return t if t.shape == shape else apply(BroadcastTo(shape), t=t)
+
+
+def sum_to(g: Tensor, shape: Shape) -> Tensor:
+    """The gradient of an operand of this shape that was broadcast to `g`'s."""
+    return g if g.shape == shape else apply(SumTo(shape), g=g)

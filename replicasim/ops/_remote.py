@@ -1,0 +1,135 @@
+"""Transfers between a replica's tiles and its remote buffers."""
+
+import operator
+from collections.abc import Iterable
+
+import numpy as np
+
+from replicasim._arrays import Array, Call
+from replicasim._ir.context import context
+from replicasim._ir.graph import Graph
+from replicasim._ir.ir import Ir
+from replicasim._ir.node import add_node, apply, apply_in_place, check_tensors
+from replicasim._ir.op import Op, bind_copy
+from replicasim._ir.remote_buffer import RemoteBuffer
+from replicasim._ir.replica import Replica
+from replicasim._ir.spec import TensorSpec
+from replicasim._ir.tensor import Tensor
+from replicasim.errors import ProgramError, RunError
+
+__all__ = ["remote_code_load", "remote_load", "remote_load_", "remote_store"]
+
+
+class RemoteTransfer(Op):
+    """A transfer of one entry. The compiler makes the buffer an operand.
+
+    With a fixed `offset` that operand is the entry. Otherwise it is the whole buffer, and the last
+    input says which entry.
+    """
+
+    buffer_id: int
+    offset: int | None
+    strided = moves_data = True
+
+    def prepare(self, ir: Ir, *inputs: TensorSpec) -> Op:
+        # Checked late, since a buffer can grow after ops use it.
+        entries = ir._remote_buffers[self.buffer_id - 1].entries
+        if self.offset is not None and not 0 <= self.offset < entries:
+            raise ProgramError(self._no_entry(self.offset, entries))
+        return self
+
+    def _entry(self, buffer: Array, offset: Array) -> Array:
+        if not 0 <= offset.item() < len(buffer):
+            raise RunError(self._no_entry(offset.item(), len(buffer)))
+        entry: Array = buffer[offset.item(), ...]
+        return entry
+
+    def _no_entry(self, offset: int, entries: int) -> str:
+        return f"offset {offset} is outside the {entries} entries of buffer {self.buffer_id}."
+
+
+class RemoteLoad(RemoteTransfer):
+    spec: TensorSpec
+
+    def infer(self, *inputs: TensorSpec) -> TensorSpec:
+        return self.spec
+
+    def bind(self, replica: Replica, out: Array, buffer: Array, *offset: Array) -> Iterable[Call]:
+        if self.offset is None:
+            return [lambda: np.copyto(out, self._entry(buffer, *offset))]
+        return [bind_copy(out, buffer)]
+
+
+class RemoteLoadInPlace(RemoteLoad):
+    name = "remote_load_"
+    overwrites = True
+
+
+class RemoteStore(RemoteTransfer):
+    def infer(self, *inputs: TensorSpec) -> tuple[()]:
+        return ()
+
+    def bind(self, replica: Replica, buffer: Array, *inputs: Array) -> Iterable[Call]:
+        if self.offset is None:
+            # The other entries are kept, so the buffer is an input too.
+            _, x, offset = inputs
+            return [lambda: np.copyto(self._entry(buffer, offset), x)]
+        return [bind_copy(buffer, *inputs)]
+
+
+class RemoteCodeLoad(Op):
+    def infer(self) -> tuple[()]:
+        return ()
+
+    def bind(self, replica: Replica) -> Iterable[Call]:
+        return ()
+
+
+def _address(
+    buffer: RemoteBuffer, offset: int | Tensor
+) -> tuple[tuple[int, int | None], dict[str, Tensor]]:
+    """An entry's address as an op's attributes, and as its inputs."""
+    if not isinstance(buffer, RemoteBuffer):
+        raise TypeError(f"Expected a RemoteBuffer, not {buffer!r}.")
+    if buffer._ir is not context.ir:
+        raise ValueError(f"{buffer} belongs to another Ir than the current graph.")
+    if not isinstance(offset, Tensor):
+        return (buffer.remote_buffer_id, operator.index(offset)), {}
+    if offset.nelms != 1 or not offset.dtype.is_int:
+        raise ValueError(f"An offset must be one integer, but '{offset.name}' is {offset.spec}.")
+    return (buffer.remote_buffer_id, None), {"offset": offset}
+
+
+def remote_load(
+    remote_buffer: RemoteBuffer, offset: int | Tensor, name: str | None = None
+) -> Tensor:
+    """A copy of one entry of this replica's buffer."""
+    address, inputs = _address(remote_buffer, offset)
+    return apply(RemoteLoad(*address, remote_buffer._spec), name, **inputs)
+
+
+def remote_load_(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -> Tensor:
+    """Overwrite `t` with one entry of this replica's buffer. Returns an alias of `t`."""
+    address, inputs = _address(remote_buffer, offset)
+    check_tensors(t=t)
+    remote_buffer.validate_tensor_matches_buffer(t)
+    result = apply_in_place(RemoteLoadInPlace(*address, remote_buffer._spec), t=t, **inputs)
+    t._spec = result.spec
+    return result
+
+
+def remote_store(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -> None:
+    """Copy `t` into one entry of this replica's buffer."""
+    address, inputs = _address(remote_buffer, offset)
+    check_tensors(t=t)
+    remote_buffer.validate_tensor_matches_buffer(t)
+    add_node(RemoteStore(*address), {"t": t, **inputs})
+
+
+def remote_code_load(graph: Graph, destination: str) -> None:
+    """Bring a graph's code on chip. Code takes no memory here, so this has no effect."""
+    if graph is context.graph:
+        raise ValueError(f"{graph} cannot load the code for itself.")
+    if destination != "executable":
+        raise NotImplementedError(f"The only destination is 'executable', not {destination!r}.")
+    add_node(RemoteCodeLoad(), {})
