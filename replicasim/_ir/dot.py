@@ -40,7 +40,7 @@ def _lines(graph: Graph) -> Iterator[str]:
     for t, tensor_id in ids.items():
         yield f"  {tensor_id} [label={_quoted(f'{t.name}: {t.spec}')}];"
     for number, node in enumerate(graph._nodes):
-        yield f"  n{number} [shape=box, label={_quoted(f'{node.op.name} at {node.source}')}];"
+        yield f"  n{number} [shape=box, label={_quoted(f'{node.op.label} at {node.source}')}];"
         yield from (f"  {ids[t]} -> n{number};" for t in node.inputs)
         yield from (f"  n{number} -> {ids[t]};" for t in node.outputs)
     yield "}\n"

@@ -71,12 +71,12 @@ def add_node(
     try:
         inferred = op.infer(*(t.spec for t in tensors))
     except ProgramError as cause:
-        raise op_error(op.name, cause, tensors, source) from None
+        raise op_error(op.label, cause, tensors, source) from None
 
     outputs = []
     for index, spec in enumerate([inferred] if isinstance(inferred, TensorSpec) else inferred):
         name = names[index] if index < len(names) else None
-        outputs.append(Tensor._create(graph, name or f"{op.name}_out", spec, source, placement))
+        outputs.append(Tensor._create(graph, name or f"{op.label}_out", spec, source, placement))
     if not spans_ipus:
         for t in tensors:
             t._placement = t._placement or placement

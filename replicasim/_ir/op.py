@@ -12,6 +12,7 @@ import numpy as np
 
 from replicasim._arrays import Array, Call, Shape
 from replicasim._ir.spec import TensorSpec
+from replicasim._tiles import Target, TileMapping
 from replicasim.errors import ProgramError
 
 if TYPE_CHECKING:
@@ -44,13 +45,22 @@ class Op:
     widens_half: ClassVar[bool] = True
     # Applied in place, it shares its inputs' storage and writes nothing.
     aliases: ClassVar[bool] = False
+    # It exists to put its result on another IPU or tile set, so its copy is never removed.
+    relocates: ClassVar[bool] = False
     # Its first input is only the place to write to, and is not passed to the kernel.
     overwrites: ClassVar[bool] = False
+    # Applying it in place to a constant is a fault. Other ops then write to a copy.
+    refuses_constants: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
         dataclass(frozen=True)(cls)
+
+    @property
+    def label(self) -> str:
+        """What schedules and errors call this op."""
+        return self.name
 
     @property
     def deterministic(self) -> bool:
@@ -112,6 +122,10 @@ class Op:
     def results(self) -> int:
         """How many results `compute` returns."""
         return 1
+
+    def layout(self, index: int, spec: TensorSpec, target: Target, tile: int) -> TileMapping | None:
+        """The mapping that it asks for on one input, starting from `tile`, if it has a wish."""
+        return None
 
     def grad(self, *operands: Any, **_: Any) -> Tensor | Sequence[Tensor | None] | None:
         """Add ops that give the inputs' gradients; None for an input that gets none.

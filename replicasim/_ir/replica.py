@@ -7,14 +7,22 @@ from numpy.typing import DTypeLike
 from replicasim._arrays import Array, Call, Shape
 from replicasim._ir.grouping import Grouping
 
-# Reductions that every MPI gets right on 32- and 64-bit integers; the first two on floats too.
-NativeReduction = Literal["sum", "product", "min", "max"]
+NativeReduction = Literal["sum", "product", "min", "max", "and", "or"]
+
+# Before version 4, MPI counts in C ints. Larger buffers go in pieces of this many bytes.
+MESSAGE_LIMIT = 2**30
+
+
+def pieces(length: int, bytes_each: int, limit: int) -> list[slice]:
+    """`length` items cut into runs of at most `limit` bytes, or of one item if that is larger."""
+    step = max(1, limit // bytes_each)
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
 class Group(Protocol):
     """A replica's group under one grouping. Each method binds MPI calls to contiguous arrays.
 
-    `rows` has a row for each member.
+    `rows` has a row for each member; the other arrays are flat.
     """
 
     def all_reduce(self, out: Array, x: Array, reduction: NativeReduction) -> list[Call]: ...
@@ -26,6 +34,10 @@ class Group(Protocol):
 class Replica(Protocol):
     @property
     def index(self) -> int: ...
+
+    @property
+    def reproducible(self) -> bool:
+        """Whether results must be the same bits whatever the merging and the MPI library."""
 
     def scratch(self, shape: Shape, dtype: DTypeLike) -> Array:
         """Working memory for the step being bound. Other steps overwrite it."""

@@ -87,9 +87,9 @@ class Div(Numeric):
 class Fmod(Numeric):
     ufunc = np.fmod
 
-    def check(self, a: TensorSpec, b: TensorSpec) -> None:
-        super().check(a, b)
-        if a.dtype.is_complex:
+    def check(self, *inputs: TensorSpec) -> None:
+        super().check(*inputs)
+        if inputs[0].dtype.is_complex:
             raise ProgramError("it needs real numbers.")
 
     def grad(self, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:

@@ -3,6 +3,12 @@
 from replicasim._ir.graph import Graph
 from replicasim._ir.op import Op
 from replicasim._ir.spec import TensorSpec
+from replicasim.errors import ProgramError
+
+
+def _check_fed(expected: int, given: int) -> None:
+    if given != expected:
+        raise ProgramError(f"it needs {expected} inputs, but was given {given}.")
 
 
 class Invocation(Op):
@@ -19,6 +25,9 @@ class Invocation(Op):
 
     def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
         return [t.spec for t in self.graph.outputs]
+
+    def check(self, *inputs: TensorSpec) -> None:
+        _check_fed(len(self.graph.inputs), len(inputs))
 
 
 class GraphCall(Invocation):
@@ -44,3 +53,6 @@ class Conditional(Op):
 
     def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
         return [t.spec for t in self.then_branch.outputs]
+
+    def check(self, *inputs: TensorSpec) -> None:
+        _check_fed(1 + sum(len(graph.inputs) for graph in self.graphs), len(inputs))

@@ -65,7 +65,7 @@ class SliceGrad(Op):
 
     def bind(self, replica: Replica, out: Array, g: Array) -> Iterable[Call]:
         yield bind_copy(out, np.zeros((), out.dtype))
-        yield bind_copy(out[(*self.window.slices, ...)], g)
+        yield bind_copy(out[self.window.slices or ...], g)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(self.window, g=g)
