@@ -1,0 +1,67 @@
+"""Reorder steps so that collectives which could merge become neighbours.
+
+Testing collectives pair by pair is quadratic, and sets that are each independent can form a cycle
+together. List scheduling has neither fault: it runs whatever else is ready first, and lets
+collectives go only when nothing else can.
+"""
+
+import heapq
+from collections.abc import Hashable, Iterator
+
+from replicasim._compiler.dependencies import dependencies
+from replicasim._compiler.merge import merge_class
+from replicasim._compiler.options import Options
+from replicasim._compiler.program import Block, Program, Step
+
+
+def contiguate(program: Program) -> Program:
+    def reordered(block: Block) -> Iterator[Step]:
+        return (
+            block[position].with_blocks(reordered) for position in _order(block, program.options)
+        )
+
+    return program.with_blocks(reordered)
+
+
+def _order(block: Block, options: Options) -> Iterator[int]:
+    classes = [merge_class(step, options) for step in block]
+    before = dependencies(block)
+    after: list[list[int]] = [[] for _ in block]
+    # The longest chain of collectives that starts at each step.
+    chain = [0] * len(block)
+    for position in reversed(range(len(block))):
+        ahead = max((chain[later] for later in after[position]), default=0)
+        chain[position] = ahead + (classes[position] is not None)
+        for earlier in before[position]:
+            after[earlier].append(position)
+
+    ready: list[int] = []
+    held: dict[Hashable, list[int]] = {}
+    # For each class that is held: its longest chain, and to break ties, how early that starts.
+    urgency: dict[Hashable, tuple[int, int]] = {}
+
+    def release(position: int) -> None:
+        step_class = classes[position]
+        if step_class is None:
+            heapq.heappush(ready, position)
+        else:
+            held.setdefault(step_class, []).append(position)
+            urgency[step_class] = max(urgency.get(step_class, (0, 0)), (chain[position], -position))
+
+    waiting = [len(earlier) for earlier in before]
+    for position, count in enumerate(waiting):
+        if count == 0:
+            release(position)
+    while ready or held:
+        if ready:
+            batch = [heapq.heappop(ready)]
+        else:
+            chosen = max(held, key=urgency.__getitem__)
+            batch = sorted(held.pop(chosen))
+            del urgency[chosen]
+        for position in batch:
+            yield position
+            for later in after[position]:
+                waiting[later] -= 1
+                if waiting[later] == 0:
+                    release(later)

@@ -1,0 +1,52 @@
+"""The passes, in order."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from replicasim._compiler.contiguate import contiguate
+from replicasim._compiler.copies import remove_copies
+from replicasim._compiler.inline import Inlined, inline
+from replicasim._compiler.memory import plan_memory
+from replicasim._compiler.merge import merge
+from replicasim._compiler.options import Options
+from replicasim._compiler.program import Program
+from replicasim._compiler.prune import prune
+from replicasim._ir.ir import Ir
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A program at the stages that analyses and reports read."""
+
+    # Every op and copy, in the order written. Each tensor has a buffer or a view of its own.
+    written: Inlined
+    # The steps that are left to run, still in the order written, with no addresses.
+    unmerged: Program
+    program: Program
+
+
+def compile_ir(ir: Ir, options: Options) -> Compiled:
+    if not ir.main_graph._nodes:
+        raise RuntimeError("The Ir has no ops. Add some inside `with ir.main_graph:`.")
+    with collector_paused():
+        written = inline(ir, options)
+        program = unmerged = remove_copies(prune(written.program))
+        if options._contiguates:
+            program = contiguate(program)
+        if options.merge:
+            program = merge(program)
+        return Compiled(written, unmerged, plan_memory(program))
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that makes many lasting objects, which Python would scan again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
