@@ -11,12 +11,14 @@ from replicasim import (
     ops,
     random_seed,
     replica_grouping,
+    session,
     streams,
     tensor,
     testing,
     transforms,
     utils,
 )
+from replicasim._compiler.options import Options
 from replicasim._ir.locations import (
     ExecutionContext,
     ReplicatedTensorSharding,
@@ -26,6 +28,7 @@ from replicasim._ir.locations import (
 )
 from replicasim._ir.remote_variables import remote_variable
 from replicasim._launch import available_replicas
+from replicasim._tiles import Target
 from replicasim.context import (
     gcg,
     get_current_graph,
@@ -66,6 +69,7 @@ from replicasim.module import Module
 from replicasim.random_seed import create_seeds
 from replicasim.remote_buffer import RemoteBuffer, remote_buffer
 from replicasim.replica_grouping import ReplicaGrouping
+from replicasim.session import Session
 from replicasim.streams import DeviceToHostStream, HostToDeviceStream, d2h_stream, h2d_stream
 from replicasim.tensor import (
     Tensor,
@@ -86,9 +90,12 @@ __all__ = [
     "HostToDeviceStream",
     "Ir",
     "Module",
+    "Options",
     "RemoteBuffer",
     "ReplicaGrouping",
     "ReplicatedTensorSharding",
+    "Session",
+    "Target",
     "Tensor",
     "TensorByRef",
     "TensorLocation",
@@ -140,6 +147,7 @@ __all__ = [
     "remote_buffer",
     "remote_variable",
     "replica_grouping",
+    "session",
     "streams",
     "tensor",
     "testing",

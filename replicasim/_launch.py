@@ -41,8 +41,14 @@ command_line = CommandLine()
 
 
 def instance() -> Launched | None:
-    """This process's place among the copies of the script, when a launcher runs one on each rank."""
+    """This process's place among the script's copies, when a launcher runs one on each rank."""
     return None if command_line.single_host else launched()
+
+
+def speaks() -> bool:
+    """Whether this is the one copy of the script that prints what all of them would."""
+    copy = instance()
+    return copy is None or copy.rank == 0
 
 
 def available_replicas(default: int = 1) -> int:

@@ -69,7 +69,8 @@ class dtype:
     def as_dtype(cls, type_value: Any) -> dtype:
         """The dtype that a name, a Python, NumPy or torch type, or an array stands for."""
         torch = sys.modules.get("torch")
-        if isinstance(type_value, (np.ndarray, np.generic, *([torch.Tensor] if torch else []))):
+        is_torch_tensor = torch is not None and torch.is_tensor(type_value)
+        if is_torch_tensor or isinstance(type_value, np.ndarray | np.generic):
             type_value = type_value.dtype
         if isinstance(type_value, dtype):
             return type_value

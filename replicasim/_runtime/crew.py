@@ -1,0 +1,131 @@
+"""The host's side of its commands: each goes to the first ranks, and each of them replies."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from replicasim._arrays import Array
+from replicasim._compiler.program import Program
+from replicasim._runtime.channel import OUTPUTS_AND_REPORT, RUN, Channel
+from replicasim._runtime.replica import group_keys
+from replicasim._runtime.report import Report
+from replicasim._runtime.shipping import pack
+from replicasim._runtime.worker import Worker
+
+Reports = list[Report | None]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A program that the ranks hold."""
+
+    handle: int
+    program: Program
+
+
+@dataclass(frozen=True)
+class Errand:
+    """A command in progress."""
+
+    ranks: int
+    timeout: float
+    started: float
+
+
+class Crew:
+    """Ranks that serve this process. With a `worker`, this process is rank 0 of them."""
+
+    # Whether the ranks all run the script, so that each has host copies of its own.
+    in_lockstep = False
+    # Why the ranks are gone, once they are.
+    lost: str | None = None
+
+    def __init__(self, channels: Sequence[Channel] = (), worker: Worker | None = None) -> None:
+        self._channels, self._worker = channels, worker
+        self._first_remote = 1 if worker else 0
+        self.size = len(channels) + self._first_remote
+        self.handles: set[int] = set()
+        self.errand: Errand | None = None
+        # Sessions on different threads may share the ranks.
+        self._lock = threading.RLock()
+
+    def load(self, program: Program) -> Loaded:
+        with self._lock:
+            handle = next(n for n in itertools.count() if n not in self.handles)
+            self.handles.add(handle)
+        loaded = Loaded(handle, program)
+        shipped = pack(program) if self._channels else program
+        arguments = program.replicas, group_keys(program), program.message_limit, shipped
+        try:
+            self.command(loaded, "load", [arguments] * program.replicas)
+        except Exception:
+            self.close(loaded)
+            raise
+        return loaded
+
+    def close(self, loaded: Loaded, cause: BaseException | None = None) -> None:
+        """Free a program. `cause` is the exception, if any, that ends its session."""
+        self.command(loaded, "close")
+        self.handles.discard(loaded.handle)
+
+    def command(
+        self, loaded: Loaded, name: str, arguments: Sequence[Sequence[Any]] = ()
+    ) -> list[Any]:
+        """Have each replica carry out a `Worker` command, with its own row of the arguments."""
+        rows = arguments or [()] * loaded.program.replicas
+        with self._commanding(loaded) as channels:
+            for channel, row in zip(channels, rows[self._first_remote :], strict=True):
+                channel.send_object((name, loaded.handle, row))
+            results = [self._worker.attempt(name, loaded.handle, rows[0])] if self._worker else []
+            results += [channel.receive_object() for channel in channels]
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+        return results
+
+    def run(
+        self, loaded: Loaded, inboxes: Array, outboxes: Array, check: Callable[[Array], None]
+    ) -> Reports:
+        """One run, with a row of each mailbox for each replica, once `check` passes the inboxes."""
+        check(inboxes)
+        reports: Reports = []
+        with self._commanding(loaded) as channels:
+            for rank, channel in enumerate(channels, self._first_remote):
+                channel.send(RUN + loaded.handle, inboxes[rank])
+            for channel in channels:
+                channel.flush()
+            if self._worker:
+                replica = self._worker.replicas[loaded.handle]
+                replica.inbox[:] = inboxes[0]
+                reports.append(replica.run())
+                outboxes[0] = replica.outbox
+            for rank, channel in enumerate(channels, self._first_remote):
+                tag = channel.wait()
+                channel.receive_into(outboxes[rank])
+                reports.append(channel.receive_object() if tag == OUTPUTS_AND_REPORT else None)
+        return reports
+
+    def dismiss(self) -> None:
+        """Tell the ranks that no more commands will come."""
+        for channel in self._channels:
+            channel.send_object(None)
+
+    @contextmanager
+    def _commanding(self, loaded: Loaded) -> Iterator[Sequence[Channel]]:
+        program = loaded.program
+        with self._lock:
+            self.errand = Errand(program.replicas, program.options.timeout, time.monotonic())
+            try:
+                yield self._channels[: program.replicas - self._first_remote]
+            except BaseException as error:
+                self._broken_off(error)
+            finally:
+                self.errand = None
+
+    def _broken_off(self, error: BaseException) -> NoReturn:
+        """A command was cut short, so ranks in other processes are no longer in step."""
+        raise error

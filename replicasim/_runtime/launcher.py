@@ -1,0 +1,138 @@
+"""Which MPI library mpi4py uses, and the `mpiexec` that belongs to it."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from replicasim import _launch
+from replicasim.errors import LaunchError
+
+# What a launcher tells its ranks. A job started from inside another must not inherit it.
+_RANK_PREFIXES = (
+    "PMI_",
+    "PMIX_",
+    "HYDI_",
+    "MPI_LOCAL",
+    "OMPI_COMM_WORLD_",
+    "OMPI_MCA_orte",
+    "OMPI_MCA_ess",
+    "PRTE_",
+)
+
+
+@dataclass(frozen=True)
+class Library:
+    vendor: str
+    path: Path
+
+    @property
+    def is_open_mpi(self) -> bool:
+        return self.vendor == "Open MPI"
+
+    @property
+    def mpiexec(self) -> str:
+        """The launcher beside the library, or as Debian names it, or else the one on the PATH."""
+        beside = str(self.path.parent.parent / "bin" / "mpiexec")
+        debian = "mpiexec.openmpi" if self.is_open_mpi else "mpiexec.mpich"
+        in_system = beside.startswith(("/usr/bin/", "/bin/"))
+        names = (debian, beside, "mpiexec") if in_system else (beside, debian, "mpiexec")
+        found = next(filter(None, map(shutil.which, names)), None)
+        if not found:
+            raise LaunchError(
+                f"mpi4py uses {self.vendor} ({self.path}), but its mpiexec is neither beside it "
+                "nor on the PATH."
+            )
+        return found
+
+    def local_command(self, ranks: int) -> list[str]:
+        """What starts that many ranks on this machine, however few cores it has."""
+        if not self.is_open_mpi:
+            return [self.mpiexec, "-launcher", "fork", "-hosts", "localhost", "-n", str(ranks)]
+        as_root = ["--allow-run-as-root"] if os.geteuid() == 0 else []
+        here = ["--host", f"localhost:{ranks}", "--oversubscribe", "--bind-to", "none"]
+        # Told of a slot for each rank, Open MPI would otherwise spin on cores that others need.
+        yields = ["--mca", "mpi_yield_when_idle", "1"]
+        return [self.mpiexec, *as_root, *here, *yields, "-n", str(ranks)]
+
+
+@cache
+def library() -> Library:
+    """Asks in another process, so that this one is still free to start MPI its own way."""
+    probe = [sys.executable, "-P", str(Path(__file__).with_name("probe.py"))]
+    result = subprocess.run(probe, capture_output=True, text=True, env=outside_job(), check=False)
+    if result.returncode:
+        raise _no_library(result.stderr)
+    vendor, path = json.loads(result.stdout.splitlines()[-1])
+    return Library(vendor, Path(path))
+
+
+def _no_library(detail: object) -> LaunchError:
+    python = shlex.quote(sys.executable)
+    cause = str(detail).strip().splitlines()[-1:] or [""]
+    return LaunchError(
+        "mpi4py could not load an MPI library. Install one with:\n"
+        f"  {python} -m pip install mpich\n"
+        f"or name your own in MPI4PY_LIBMPI. It reported: {cause[0]}"
+    )
+
+
+def outside_job() -> dict[str, str]:
+    """This process's environment, without its place in any job."""
+    return {
+        name: value for name, value in os.environ.items() if not name.startswith(_RANK_PREFIXES)
+    }
+
+
+def relaunch_command(ranks: int, mpiexec: str = "mpirun") -> str:
+    """The command that started this process, as it would be typed for that many ranks."""
+    python, *arguments = sys.orig_argv
+    if shutil.which(Path(python).name) == sys.executable:
+        python = Path(python).name
+    return shlex.join([mpiexec, "-n", str(ranks), python, *arguments])
+
+
+def join_job() -> None:
+    """Start MPI in a process that a launcher started, if the two belong together."""
+    job = _launch.launched()
+    assert job is not None
+    import mpi4py
+
+    if "mpi4py.MPI" not in sys.modules:
+        # Under the wrong launcher, starting MPI aborts without saying why. So look first.
+        mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as cause:
+        raise _no_library(cause) from None
+
+    by_open_mpi = "OMPI_COMM_WORLD_SIZE" in os.environ
+    by_hydra = "HYDI_CONTROL_FD" in os.environ or "MPI_LOCALNRANKS" in os.environ
+    mismatched = by_hydra if MPI.get_vendor()[0] == "Open MPI" else by_open_mpi
+    if not mismatched and not MPI.Is_initialized():
+        MPI.Init_thread(MPI.THREAD_MULTIPLE)
+        for comm in (MPI.COMM_SELF, MPI.COMM_WORLD):
+            comm.Set_errhandler(MPI.ERRORS_RETURN)
+    if mismatched or MPI.COMM_WORLD.size != job.size:
+        found = library()
+        raise LaunchError(
+            f"This job was started by the launcher of another MPI than the one that mpi4py uses, "
+            f"{found.vendor} ({found.path}). Start it with:\n"
+            f"  {relaunch_command(job.size, found.mpiexec)}"
+        )
+
+
+def wait_for_turn() -> None:
+    """Before reporting a fault that may have struck every rank, let lower ranks report it first.
+
+    The first rank to leave ends the job, so the report appears once.
+    """
+    job = _launch.launched()
+    if job and job.rank:
+        time.sleep(1.5 + 1.5 * job.rank / job.size)

@@ -1,0 +1,92 @@
+"""This process as a rank of an MPI job. Importing this module starts MPI."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn
+
+import psutil
+from mpi4py import MPI
+
+from replicasim._arrays import Array
+from replicasim._ir.replica import MESSAGE_LIMIT, pieces
+from replicasim._runtime.channel import Channel
+from replicasim._runtime.groups import close_groups, open_groups
+from replicasim._runtime.worker import Worker
+
+# Waiting inside MPI takes a whole core. So poll: without pause while a reply is likely soon, then
+# with naps that grow to a tenth of the time waited.
+_SPIN_SECONDS = 0.01
+
+
+class MpiChannel(Channel):
+    def __init__(
+        self, comm: MPI.Intracomm, peer: int, longest_nap: float = 0.01, limit: int = MESSAGE_LIMIT
+    ) -> None:
+        self._comm, self._peer, self._longest_nap, self._limit = comm, peer, longest_nap, limit
+        self._status = MPI.Status()
+        self._sending: list[MPI.Request] = []
+
+    def send(self, tag: int, data: Array) -> None:
+        self._sending += [self._comm.Isend(part, self._peer, tag) for part in self._parts(data)]
+
+    def flush(self) -> None:
+        self._until(partial(MPI.Request.Testall, self._sending))
+        self._sending.clear()
+
+    def ready(self) -> bool:
+        return self._comm.Iprobe(self._peer, MPI.ANY_TAG, self._status)
+
+    def wait(self) -> int:
+        self._until(self.ready)
+        return self._status.tag
+
+    def receive_into(self, data: Array) -> None:
+        for part in self._parts(data):
+            self._comm.Recv(part, self._peer)
+
+    def _parts(self, data: Array) -> list[Array]:
+        return (
+            [data]
+            if data.size <= self._limit
+            else [data[p] for p in pieces(data.size, 1, self._limit)]
+        )
+
+    def _until(self, done: Callable[[], bool]) -> None:
+        start = time.monotonic()
+        while not done():
+            waited = time.monotonic() - start
+            if waited < _SPIN_SECONDS:
+                os.sched_yield()
+            else:
+                time.sleep(min(waited / 10, self._longest_nap))
+
+
+def new_worker(world: MPI.Intracomm) -> Worker:
+    """This rank's worker. All ranks call this together."""
+    return Worker(world.rank, partial(open_groups, world), close_groups, _share_of_cores(world))
+
+
+def _share_of_cores(world: MPI.Intracomm) -> int:
+    """How many BLAS threads this rank may use. With more threads than cores, steps crawl."""
+    process = psutil.Process()
+    own = process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(os.cpu_count() or 1)
+    machine = MPI.Intracomm(world.Split_type(MPI.COMM_TYPE_SHARED))
+    try:
+        neighbours = machine.allgather(set(own))
+    finally:
+        machine.Free()
+    return max(1, min(len(own), len(set().union(*neighbours)) // len(neighbours)))
+
+
+def abort(code: int, message: str = "") -> NoReturn:
+    """End every rank of the job."""
+    if message:
+        print(f"replicasim: {message}", file=sys.stderr)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # A launcher ends the job when a rank leaves without finalising. MPI_Abort would too, but with
+    # a banner, and before the output above has been passed on.
+    os._exit(code)

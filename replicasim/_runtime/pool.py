@@ -1,0 +1,149 @@
+"""Ranks that a host starts for itself. The host is none of them, and never starts MPI."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+from replicasim._runtime import launcher
+from replicasim._runtime.channel import SocketChannel
+from replicasim._runtime.crew import Crew, Loaded
+from replicasim._runtime.watchdog import Watchdog
+from replicasim._words import replica_list
+from replicasim.errors import LaunchError, ReplicaLostError
+
+# Starting fails if no further rank reports for this long.
+_START_SECONDS = 300
+_LEAVE_SECONDS = 10
+
+
+class Pool(Crew):
+    """Each rank has two sockets to the host: one for commands, and one for the watchdog."""
+
+    def __init__(self, size: int) -> None:
+        self._sockets: dict[tuple[str, int], SocketChannel] = {}
+        self._ranks: dict[int, psutil.Process] = {}
+        self._ending = threading.Lock()
+        self._start(size)
+        super().__init__([self._sockets["commands", rank] for rank in range(size)])
+        lines = {rank: self._sockets["watchdog", rank] for rank in range(size)}
+        self._watchdog = Watchdog(lambda: self.errand, lines, None, self._kill)
+
+    def _start(self, size: int) -> None:
+        # Only this user can enter the folder, and it is gone as soon as all ranks have connected.
+        with (
+            tempfile.TemporaryDirectory(prefix="replicasim-") as folder,
+            socket.socket(socket.AF_UNIX) as listener,
+        ):
+            address = str(Path(folder, "host"))
+            listener.bind(address)
+            listener.listen(2 * size)
+            listener.settimeout(0.1)
+            rank_main = [sys.executable, "-P", "-m", "replicasim._runtime.pool_rank", address]
+            self._launcher = subprocess.Popen(
+                [*launcher.library().local_command(size), *rank_main],
+                env=_environment(size),
+                stdin=subprocess.DEVNULL,
+                # Ctrl-C is for the host alone: between commands, it must not cost a session.
+                start_new_session=True,
+            )
+            try:
+                self._admit(listener, size)
+            except BaseException:
+                self._kill("")
+                raise
+
+    def _admit(self, listener: socket.socket, size: int) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while len(self._sockets) < 2 * size:
+            try:
+                channel = SocketChannel(listener.accept()[0])
+            except TimeoutError:
+                if self._launcher.poll() is None and time.monotonic() < deadline:
+                    continue
+                raise LaunchError(
+                    f"{launcher.library().mpiexec} could not start {size} ranks. "
+                    "Its own messages, if any, are on standard error."
+                ) from None
+            channel.connection.settimeout(None)
+            role, rank, pid = channel.receive_object()
+            self._sockets[role, rank], self._ranks[rank] = channel, psutil.Process(pid)
+            deadline = time.monotonic() + _START_SECONDS
+
+    @property
+    def alive(self) -> bool:
+        if self.lost is None and self._launcher.poll() is not None:
+            self._kill("")
+        return self.lost is None
+
+    def close(self, loaded: Loaded, cause: BaseException | None = None) -> None:
+        with suppress(ReplicaLostError):
+            super().close(loaded)
+        self.handles.discard(loaded.handle)
+
+    def shut_down(self) -> None:
+        self._watchdog.stop()
+        if self.alive and self.errand is None:
+            with suppress(OSError, subprocess.TimeoutExpired):
+                self.dismiss()
+                self._launcher.wait(_LEAVE_SECONDS)
+        self._kill("the pool was shut down.")
+        self.disconnect()
+
+    def disconnect(self) -> None:
+        for channel in self._sockets.values():
+            channel.connection.close()
+
+    def _broken_off(self, error: BaseException) -> NoReturn:
+        gone = isinstance(error, OSError)
+        self._kill("" if gone else f"a command was interrupted by {type(error).__name__}.")
+        if not gone:
+            raise error
+        raise ReplicaLostError(
+            f"{self.lost}\nThe replicas are gone, with any updates not yet fetched. "
+            "The host's copies remain, and entering a session starts new replicas."
+        ) from None
+
+    def _kill(self, reason: str) -> None:
+        """End every process of the job. With no reason, the reason is that some rank has died."""
+        with self._ending:
+            if self.lost is not None:
+                return
+            dead = [rank for rank, process in self._ranks.items() if not _is_running(process)]
+            # The launcher kills the other ranks when one dies, so the first is not always known.
+            some = replica_list(dead) if 0 < len(dead) < len(self._ranks) else "a replica"
+            self.lost = reason or f"{some} died."
+            processes = list(self._ranks.values())
+            if self._launcher.poll() is None:
+                with suppress(psutil.Error):
+                    processes = (
+                        psutil.Process(self._launcher.pid).children(recursive=True) + processes
+                    )
+                self._launcher.kill()
+            for process in processes:
+                with suppress(psutil.Error):
+                    process.kill()
+            self._launcher.wait()
+
+
+def _is_running(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def _environment(size: int) -> dict[str, str]:
+    package_home = str(Path(__file__).parents[2])
+    paths = [*filter(None, [os.environ.get("PYTHONPATH")]), package_home]
+    # Set before NumPy loads, this keeps each rank from starting a thread for every core.
+    threads = {"OPENBLAS_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // size))}
+    return threads | launcher.outside_job() | {"PYTHONPATH": os.pathsep.join(paths)}

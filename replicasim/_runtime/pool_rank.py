@@ -1,0 +1,46 @@
+"""The main program of a rank that a host started. Its argument is the host's socket."""
+
+import os
+import socket
+import sys
+import threading
+
+from mpi4py import MPI
+
+from replicasim._runtime.channel import SocketChannel
+from replicasim._runtime.mpi import abort, new_worker
+from replicasim._runtime.watchdog import status_of
+from replicasim._runtime.worker import Worker
+
+
+def main(address: str) -> None:
+    worker = new_worker(MPI.COMM_WORLD)
+    try:
+        commands, line = (_connect(address, role, worker) for role in ("commands", "watchdog"))
+        threading.Thread(target=_answer, args=(line, worker), daemon=True).start()
+        while worker.serve(commands):
+            pass
+    except OSError:
+        abort(1)
+
+
+def _connect(address: str, role: str, worker: Worker) -> SocketChannel:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(address)
+    channel = SocketChannel(connection)
+    channel.send_object((role, worker.rank, os.getpid()))
+    return channel
+
+
+def _answer(line: SocketChannel, worker: Worker) -> None:
+    try:
+        while True:
+            line.receive_object()
+            line.send_object(status_of(worker))
+    except OSError:
+        # The host is gone. Leaving from this thread works even while a collective blocks.
+        abort(1)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,51 @@
+"""What a replica has to say about a run, besides its outputs."""
+
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from replicasim._compiler.program import Step
+from replicasim._source import is_internal
+from replicasim._words import replica_list
+from replicasim.errors import DeviceError, KernelError, RunError
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: type[Exception]
+    step: str
+    cause: str
+    # The frames of a user's kernel.
+    frames: str = field(default="", compare=False)
+
+    @staticmethod
+    def of(error: Exception, step: Step) -> "Failure":
+        if isinstance(error, RunError | DeviceError):
+            return Failure(type(error), describe(step), str(error))
+        frames = [
+            f for f in traceback.extract_tb(error.__traceback__) if not is_internal(f.filename)
+        ]
+        cause = f"{type(error).__name__}: {error}"
+        return Failure(KernelError, describe(step), cause, "".join(traceback.format_list(frames)))
+
+
+@dataclass
+class Report:
+    failure: Failure | None = None
+    printed: list[str] = field(default_factory=list)
+    # For each output stream with slices left over, how many were stored.
+    short: dict[str, int] = field(default_factory=dict)
+
+
+def describe(step: Step) -> str:
+    return f"{step.source}: {step.op.label}"
+
+
+def raise_failure(reports: Sequence[Report | None]) -> None:
+    """Raise the lowest replica's failure, if there is one, naming all that share it."""
+    failures = {r: report.failure for r, report in enumerate(reports) if report and report.failure}
+    if failures:
+        first = failures[min(failures)]
+        where = replica_list(r for r, failure in failures.items() if failure == first)
+        frames = f"\n{first.frames.rstrip()}" if first.frames else ""
+        raise first.kind(f"{first.step} failed on {where}: {first.cause}{frames}")

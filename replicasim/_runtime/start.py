@@ -1,0 +1,132 @@
+"""Finding or starting the ranks for a program, however this process was started."""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from replicasim import _launch
+from replicasim._compiler.program import Program
+from replicasim._runtime import launcher
+from replicasim._runtime.crew import Crew
+from replicasim._runtime.mailbox import Mailbox
+from replicasim._runtime.pool import Pool
+from replicasim._runtime.worker import Worker
+from replicasim._words import byte_size, counted
+from replicasim.errors import LaunchError
+
+# What Python, NumPy and MPI take on a rank that they do not share with the others.
+_RANK_BYTES = 28 * 2**20
+
+_pools: list[Pool] = []
+_pools_lock = threading.Lock()
+# The other ranks, when rank 0 alone runs the script.
+_job_crew: Crew | None = None
+
+
+def check_launchable(replicas: int) -> None:
+    """Refuse a replica count that cannot be had, without starting anything."""
+    job = _launch.launched()
+    if job and replicas > job.size:
+        raise LaunchError(
+            f"The Ir has {replicas} replicas, but the launcher started "
+            f"{counted(job.size, 'rank')}. Start it with:\n  {launcher.relaunch_command(replicas)}"
+        )
+    if not job and replicas > 1:
+        _check_memory(replicas, 0)
+
+
+def crew_for(program: Program) -> Crew:
+    if program.replicas == 1:
+        return Crew(worker=Worker())
+    if _launch.launched():
+        return _job_crew or lockstep()
+    mailboxes = [
+        Mailbox(slots, program.host_transfers) for slots in (program.inputs, program.outputs)
+    ]
+    memory = program.memory.persistent_bytes + program.memory.temporary_bytes
+    _check_memory(program.replicas, memory + 2 * sum(mailbox.nbytes for mailbox in mailboxes))
+    return _pool_for(program.replicas)
+
+
+@cache
+def lockstep() -> Crew:
+    """The crew of a job in which every rank runs the script."""
+    launcher.join_job()
+    from replicasim._runtime.lockstep import Lockstep
+
+    return Lockstep()
+
+
+def host_job(script: Callable[[], int]) -> int:
+    """Run `script` on rank 0 while the other ranks serve it. Returns this rank's exit code."""
+    global _job_crew
+    launcher.join_job()
+    from replicasim._runtime.job import Job
+
+    _launch.command_line.single_host = True
+    job = Job()
+    if job.rank:
+        job.serve()
+        job.close()
+        return 0
+
+    def dismiss() -> None:
+        job.close()
+        job.crew.dismiss()
+
+    # Registered first, so that it runs after any exit handler of the script's that uses a session.
+    atexit.register(dismiss)
+    _job_crew = job.crew
+    return script()
+
+
+def _pool_for(replicas: int) -> Pool:
+    with _pools_lock:
+        fitting = [pool for pool in _pools if pool.alive and pool.size >= replicas]
+        if fitting:
+            return min(fitting, key=lambda pool: pool.size)
+        for pool in [pool for pool in _pools if not (pool.alive and pool.handles)]:
+            _pools.remove(pool)
+            pool.shut_down()
+        _pools.append(Pool(replicas))
+        return _pools[-1]
+
+
+def _check_memory(replicas: int, bytes_each: int) -> None:
+    started = any(pool.alive and pool.size >= replicas for pool in _pools)
+    needed = replicas * (bytes_each + (0 if started else _RANK_BYTES))
+    if needed > (available := _available_memory()):
+        raise LaunchError(
+            f"{replicas} replicas need about {byte_size(needed)}, but this machine has "
+            f"{byte_size(available)} free. To inspect the program without starting any, use:\n"
+            "  replicasim schedule MODEL.py"
+        )
+
+
+def _available_memory() -> int:
+    available = psutil.virtual_memory().available
+    # A container may be allowed less than its machine has.
+    with suppress(OSError, ValueError):
+        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return available
+
+
+@atexit.register
+def _shut_down_pools() -> None:
+    while _pools:
+        _pools.pop().shut_down()
+
+
+def _forget_pools() -> None:
+    # A forked child that kept the sockets would keep the ranks alive after their host.
+    while _pools:
+        _pools.pop().disconnect()
+
+
+os.register_at_fork(after_in_child=_forget_pools)

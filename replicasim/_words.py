@@ -1,0 +1,28 @@
+"""Numbers as messages give them."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+
+def number_list(numbers: Iterable[int]) -> str:
+    """Such as `0-3, 6`."""
+    runs = groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0])
+    spans = [[number for _, number in run] for _, run in runs]
+    return ", ".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+
+
+def replica_list(replicas: Iterable[int], noun: str = "replica") -> str:
+    """Such as `replica 2` or `replicas 0-3, 6`."""
+    replicas = list(replicas)
+    return f"{noun}{'s' if len(replicas) > 1 else ''} {number_list(replicas)}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def byte_size(size: float) -> str:
+    """Such as `640 B` or `1.5 MiB`."""
+    units = ("B", "KiB", "MiB", "GiB", "TiB")
+    power = min(max(int(size).bit_length() - 1, 0) // 10, len(units) - 1)
+    return f"{size / 1024**power:.{1 if power else 0}f} {units[power]}"

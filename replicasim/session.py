@@ -1,0 +1,211 @@
+"""The host's handle on a running program."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from types import TracebackType
+from typing import Any, Self
+
+from replicasim import _launch
+from replicasim._arrays import Array, Shape
+from replicasim._compiler.options import Options
+from replicasim._compiler.pipeline import Compiled, compile_ir
+from replicasim._host.attachment import Attachment
+from replicasim._host.streams import HostStreams
+from replicasim._host.variables import HostVariables, checked_data, host_value
+from replicasim._ir import dot
+from replicasim._ir.ir import Ir
+from replicasim._ir.streams import DeviceToHostStream, HostToDeviceStream
+from replicasim._ir.tensor import Tensor
+from replicasim._ir.variables import Constant, Variable
+from replicasim._runtime.start import check_launchable
+
+__all__ = ["Session", "d2hStreamBufferMaps", "h2dStreamBufferMaps"]
+
+h2dStreamBufferMaps = Mapping[HostToDeviceStream, Any]
+d2hStreamBufferMaps = Mapping[DeviceToHostStream, Array]
+
+_DEVICES = ("cpu", "ipu_model", "ipu_hw")
+
+# Shown each new session's program before anything starts. The command line checks and stops here.
+_observers: list[Callable[[Ir, Compiled], object]] = []
+
+
+def _compile(ir: Ir, options: Options | Mapping[str, Any] | None) -> Compiled:
+    """Compile with these options, and over them the command line's."""
+    if not isinstance(ir, Ir):
+        raise TypeError(f"Expected an Ir, not {ir!r}.")
+    own = options if isinstance(options, Options) else Options(**(options or {}))
+    return compile_ir(ir, replace(own, **_launch.command_line.overrides))
+
+
+class Session:
+    """Compiles an Ir, and inside `with session:` runs it on its replicas.
+
+    Every `device_desc` means this machine's CPUs. Entering copies the variables to the replicas;
+    leaving copies them back, unless `weights_to_host_on_exit` is false or an exception is passing.
+    """
+
+    def __init__(
+        self,
+        ir: Ir,
+        device_desc: str = "cpu",
+        weights_to_host_on_exit: bool = True,
+        *,
+        options: Options | Mapping[str, Any] | None = None,
+    ) -> None:
+        if isinstance(device_desc, str) and device_desc not in _DEVICES:
+            raise ValueError(f"There is no device {device_desc!r}. Choose from {_DEVICES}.")
+        compiled = _compile(ir, options)
+        dot.write_if_enabled(ir, "Final")
+        for observer in _observers:
+            observer(ir, compiled)
+        check_launchable(ir.replication_factor)
+        ir._has_session = True
+
+        self.ir_ = ir
+        self.weights_to_host_on_exit = weights_to_host_on_exit
+        # Mangled, since programs subclass Session and choose attribute names freely.
+        self.__program = compiled.program
+        self.__streams = HostStreams(ir, compiled.program)
+        self.__variables = HostVariables(ir, compiled.program)
+        self.__attachment: Attachment | None = None
+        # For each open `with`, whether it was the one that attached.
+        self.__entries: list[bool] = []
+        if getattr(device_desc, "isAttached", False):
+            self.__attach()
+
+    @property
+    def ir(self) -> Ir:
+        return self.ir_
+
+    @property
+    def is_attached(self) -> bool:
+        return self.__attachment is not None
+
+    def __enter__(self) -> Self:
+        attaches = self.__attachment is None
+        if attaches:
+            self.__attach()
+        self.__entries.append(attaches)
+        return self
+
+    def __exit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc_value: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if not self.__entries.pop():
+            return
+        attachment = self.__attached()
+        try:
+            wanted = exc_type is None and self.weights_to_host_on_exit
+            if wanted and self.__variables.read_only is None and not attachment.is_lost:
+                self.weights_to_host()
+        finally:
+            self.__attachment = None
+            attachment.close(exc_value)
+
+    def __attach(self) -> None:
+        self.__attachment = Attachment(self.ir_, self.__program, self.__streams, self.__variables)
+        try:
+            self.weights_from_host()
+        except BaseException as error:
+            attachment, self.__attachment = self.__attachment, None
+            attachment.close(error)
+            raise
+
+    def __attached(self) -> Attachment:
+        if self.__attachment is None:
+            raise ValueError("The session is not attached. Do this inside `with session:`.")
+        return self.__attachment
+
+    def run(
+        self, inputs: h2dStreamBufferMaps | None = None, downcast_inputs: bool = True
+    ) -> dict[DeviceToHostStream, Array]:
+        """Run the main graph once on every replica, and return each output stream's data.
+
+        A stream's array has leading axes for the host transfers and for the replicas, each only if
+        there are several.
+        """
+        attachment = self.__attached()
+        outputs = self.__streams.new_outputs()
+        attachment.run(self.__streams.converted_inputs(inputs or {}, downcast_inputs), outputs)
+        return outputs
+
+    def run_with_outputs(
+        self,
+        inputs: h2dStreamBufferMaps | None = None,
+        outputs: d2hStreamBufferMaps | None = None,
+        downcast_inputs: bool = True,
+    ) -> None:
+        """As `run`, but fills the caller's arrays, such as those from `create_host_outputs`."""
+        self.__attached().run(
+            self.__streams.converted_inputs(inputs or {}, downcast_inputs),
+            self.__streams.checked_outputs(outputs or {}),
+        )
+
+    def create_host_outputs(self) -> dict[DeviceToHostStream, Array]:
+        """An uninitialised array for each output stream."""
+        return self.__streams.new_outputs()
+
+    def expected_inputs(self) -> set[HostToDeviceStream]:
+        return {s for s in self.__streams.inputs if isinstance(s, HostToDeviceStream)}
+
+    def weights_from_host(self) -> None:
+        """Copy every variable to the replicas, discarding updates that were not fetched."""
+        self.__attached().push()
+
+    def weights_to_host(self) -> None:
+        """Copy every variable back from the replicas."""
+        self.__attached().fetch()
+
+    def get_tensor_data(self, tensor: Tensor) -> Array:
+        """A variable's or constant's value. Later fetches and writes show through a variable's."""
+        return self.get_tensors_data([tensor])[tensor]
+
+    def get_tensors_data(self, tensors: Iterable[Tensor]) -> dict[Tensor, Array]:
+        """As `get_tensor_data`, for several tensors."""
+        readable = []
+        for t in tensors:
+            if not isinstance(t, Variable | Constant):
+                raise TypeError(
+                    f"Tensor {getattr(t, 'id', t)} is not of type Constant or Variable."
+                )
+            self.__check_own(t)
+            readable.append(t)
+        stale = self.__attachment and self.__attachment.stale
+        if stale and any(isinstance(t, Variable) for t in readable):
+            self.weights_to_host()
+        return {t: host_value(t) if isinstance(t, Variable) else t._data.copy() for t in readable}
+
+    def write_variable_data(self, tensor: Variable, data: Any) -> None:
+        """Set a variable, on the host and, if attached, on the replicas. The data is not cast."""
+        self.write_variables_data({tensor: data})
+
+    def write_variables_data(self, tensors: Mapping[Variable, Any]) -> None:
+        """As `write_variable_data`, for several. Other variables keep their unfetched updates."""
+        arrays = {variable: checked_data(variable, data) for variable, data in tensors.items()}
+        for variable in arrays:
+            self.__check_own(variable)
+        # An array may be another variable's live host copy, as in a swap.
+        arrays = {v: array.copy() if len(arrays) > 1 else array for v, array in arrays.items()}
+        for variable, array in arrays.items():
+            variable._data[...] = array
+        if self.__attachment:
+            self.__attachment.push_only(arrays)
+
+    def __check_own(self, t: Tensor) -> None:
+        if t.ir is not self.ir_:
+            raise ValueError(f"{t} belongs to another Ir than this session's.")
+
+    # Private in PopXL too, but its tutorials and tests call them.
+
+    def _full_input_shape(self, shape: Sequence[int]) -> Shape:
+        return self.__streams.full_shape(shape)
+
+    def _validate_run_inputs(self, inputs: h2dStreamBufferMaps) -> None:
+        self.__streams.check(inputs, self.__streams.inputs, "input")
+
+    def _validate_run_outputs(self, outputs: d2hStreamBufferMaps) -> None:
+        self.__streams.check(outputs, self.__streams.outputs, "output")
