@@ -56,3 +56,5 @@ class Conditional(Op):
 
     def check(self, *inputs: TensorSpec) -> None:
         _check_fed(1 + sum(len(graph.inputs) for graph in self.graphs), len(inputs))
+        if inputs[0].dtype.name != "bool" or inputs[0].nelms != 1:
+            raise ProgramError(f"the condition must be one bool, not {inputs[0]}.")
