@@ -13,6 +13,7 @@ from replicasim._ir.op import Copy, Op, ViewOp
 from replicasim._ir.spec import TensorSpec
 from replicasim._source import Source
 from replicasim.errors import ProgramError
+from replicasim.ops._shape import Reshape, Transpose
 from replicasim.ops._slicing import Concat
 
 
@@ -59,47 +60,54 @@ class Emitter:
         return result
 
     def assign(self, target: Value, view: View) -> None:
+        """Overwrite the storage behind `target` with the elements of `view`."""
         if target != view:
-            with self.writing(target) as destination:
-                self.emit(Copy(), [view], [destination])
+            self._scatter(target, view, set())
 
     def read(self, value: Value) -> View:
-        return self._gather(value, [])
-
-    @contextmanager
-    def writing(self, value: Value) -> Iterator[View]:
-        """A view for steps to overwrite, such that the write reaches `value`'s storage."""
-        gathered: list[tuple[View, View]] = []
-        view = self._gather(value, gathered)
-        if view.buffer.lifetime is Lifetime.CONSTANT:
-            view = self.copy(view)
-        yield view
-        origins = [
-            origin for _, origin in gathered if origin.buffer.lifetime is not Lifetime.CONSTANT
-        ]
-        if len(set(origins)) < len(origins):
-            raise ProgramError("it writes through a concat_ that holds one tensor twice.")
-        for copy, origin in reversed(gathered):
-            if origin.buffer.lifetime is not Lifetime.CONSTANT:
-                self.emit(Copy(), [copy], [origin])
-
-    def _gather(self, value: Value, gathered: list[tuple[View, View]]) -> View:
-        """A view with `value`'s elements. Each copy made goes in `gathered`, with its origin."""
+        """A view with `value`'s elements as they are now; for an indirect one, of a copy."""
         if isinstance(value, View):
             return value
-        parts = [self._gather(part, gathered) for part in value.parts]
+        parts = [self.read(part) for part in value.parts]
         if isinstance(value.op, Concat):
             joined = temporary(value.name, value.spec, parts[0].buffer.placement)
             self.emit(value.op, parts, [joined])
-            windows = value.op.windows([part.spec.shape for part in parts])
-            for window, part in zip(windows, parts, strict=True):
-                gathered.append((dense_view(joined, window, part.name, part.spec), part))
             return joined
+        return self._through(parts[0], value.op, value.name, value.spec)
+
+    def _through(self, view: View, op: ViewOp, name: str, spec: TensorSpec) -> View:
+        return view.through(op, name, spec) or dense_view(self.copy(view), op, name, spec)
+
+    def _scatter(self, target: Value, view: View, written: set[View]) -> None:
+        if not target.spec.nelms:
+            return
+        if isinstance(target, View):
+            if target in written:
+                raise ProgramError("it writes through a concat_ that holds one tensor twice.")
+            written.add(target)
+            self.emit(Copy(), [view], [target])
+            return
+        op, parts = target.op, target.parts
+        if isinstance(op, Concat):
+            for window, part in zip(op.windows([p.spec.shape for p in parts]), parts, strict=True):
+                self._scatter(part, self._through(view, window, part.name, part.spec), written)
+            return
         (part,) = parts
-        if view := part.through(value.op, value.name, value.spec):
-            return view
-        gathered.append((dense := self.copy(part), part))
-        return dense_view(dense, value.op, value.name, value.spec)
+        if isinstance(op, Reshape | Transpose):
+            inverse = Reshape(part.spec.shape) if isinstance(op, Reshape) else Transpose(op.inverse)
+            self._scatter(part, self._through(view, inverse, part.name, part.spec), written)
+        else:
+            # The elements around the target are read anew: another part of a concat_ may have
+            # just written them.
+            whole = self.copy(part)
+            self.emit(Copy(), [view], [dense_view(whole, op, target.name, target.spec)])
+            self._scatter(part, whole, set())
+
+
+def is_constant(value: Value) -> bool:
+    if isinstance(value, View):
+        return value.buffer.lifetime is Lifetime.CONSTANT
+    return all(map(is_constant, value.parts))
 
 
 def temporary(name: str, spec: TensorSpec, placement: Placement) -> View:

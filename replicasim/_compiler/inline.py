@@ -6,7 +6,7 @@ The copies state PopXL's value semantics in full. `copies.py` then removes those
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from replicasim._compiler.emitter import Emitter, Value, renamed, temporary, view_of
+from replicasim._compiler.emitter import Emitter, Value, is_constant, renamed, temporary, view_of
 from replicasim._compiler.options import Options
 from replicasim._compiler.program import Branch, Loop, Program, Step, StreamSlot, walk
 from replicasim._compiler.statics import Statics
@@ -117,6 +117,9 @@ class _Inliner(Emitter):
     def _lower_op(self, node: Node, op: Op, inputs: list[Value]) -> Sequence[Value]:
         if op.aliases and (node.in_place or isinstance(op, ViewOp)):
             (result,) = node.outputs
+            if not all(map(is_constant, inputs)):
+                # A write through a concat_ needs somewhere to go for its constant parts too.
+                inputs = [self._argument(value, by_ref=True) for value in inputs]
             view = view_of(op, inputs, result.name, result.spec)
             if node.in_place:
                 return [view]
@@ -141,14 +144,16 @@ class _Inliner(Emitter):
         return results
 
     def _overwrite(self, op: Op, target: Value, others: Sequence[Value]) -> Value:
-        constant = isinstance(target, View) and target.buffer.lifetime is Lifetime.CONSTANT
-        if constant and op.refuses_constants:
-            raise ProgramError("a constant cannot be overwritten. Make it a variable.")
-        with self.writing(target) as out:
-            # A kernel may write part of its result before it has read all of its other inputs.
-            views = [self.copy(v) if v.buffer is out.buffer else v for v in map(self.read, others)]
-            self.emit(op, views if op.overwrites else [out, *views], [out])
-        return out if constant else target
+        if is_constant(target):
+            if op.refuses_constants:
+                raise ProgramError("a constant cannot be overwritten. Make it a variable.")
+            target = self.copy(target)
+        out = self.read(target)
+        # A kernel may write part of its result before it has read all of its other inputs.
+        views = [self.copy(v) if v.buffer is out.buffer else v for v in map(self.read, others)]
+        self.emit(op, views if op.overwrites else [out, *views], [out])
+        self.assign(target, out)
+        return target
 
     def _expand(self, graph: Graph, inputs: Sequence[Value], outputs: int) -> list[Value]:
         """Lower a graph's nodes here. Returns its first `outputs` outputs."""
@@ -163,8 +168,7 @@ class _Inliner(Emitter):
         return [scope.get(t) or self.statics.view_of(t) for t in graph._outputs[:outputs]]
 
     def _argument(self, value: Value, by_ref: bool) -> Value:
-        constant = isinstance(value, View) and value.buffer.lifetime is Lifetime.CONSTANT
-        return value if by_ref and not constant else self.copy(value)
+        return value if by_ref and not is_constant(value) else self.copy(value)
 
     def _call(self, node: Node, op: Invocation, inputs: list[Value]) -> list[View]:
         arguments = [self._argument(value, i in op.by_ref) for i, value in enumerate(inputs)]
