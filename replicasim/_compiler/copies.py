@@ -7,16 +7,17 @@ from dataclasses import replace
 from replicasim._compiler.lifetimes import Timeline
 from replicasim._compiler.program import Program, Step, walk
 from replicasim._compiler.storage import Buffer, Lifetime, View
-from replicasim._ir.op import Copy
+from replicasim._ir.op import Copy, ViewOp
 
 
 def remove_copies(program: Program) -> Program:
     timeline = Timeline(program.steps)
-    views: defaultdict[Buffer, set[View]] = defaultdict(set)
+    # By path, since of two ways to the same elements only one may work on a strided original.
+    views: defaultdict[Buffer, dict[tuple[ViewOp, ...], View]] = defaultdict(dict)
     for step in walk(program.steps):
         for view in step.inputs + step.outputs:
             if view.path:
-                views[view.buffer].add(view)
+                views[view.buffer][view.path] = view
     # Where the elements of each removed copy are to be found.
     homes: dict[Buffer, View] = {}
 
@@ -30,7 +31,7 @@ def remove_copies(program: Program) -> Program:
         if type(step.op) is Copy:
             (original,), (copy,) = inputs, step.outputs
             if _can_share(timeline, original, copy, timeline.position[step]) and all(
-                view.moved_to(original) for view in views[copy.buffer]
+                view.moved_to(original) for view in views[copy.buffer].values()
             ):
                 homes[copy.buffer] = original
                 _join(timeline, original.buffer, copy.buffer)
