@@ -37,8 +37,9 @@ def _order(block: Block, options: Options) -> Iterator[int]:
 
     ready: list[int] = []
     held: dict[Hashable, list[int]] = {}
-    # For each class that is held: its longest chain, and to break ties, how early that starts.
-    urgency: dict[Hashable, tuple[int, int]] = {}
+    # The held collectives, longest chain first, then earliest. Those let go are dropped lazily.
+    urgent: list[tuple[int, int]] = []
+    let_go: set[int] = set()
 
     def release(position: int) -> None:
         step_class = classes[position]
@@ -46,7 +47,7 @@ def _order(block: Block, options: Options) -> Iterator[int]:
             heapq.heappush(ready, position)
         else:
             held.setdefault(step_class, []).append(position)
-            urgency[step_class] = max(urgency.get(step_class, (0, 0)), (chain[position], -position))
+            heapq.heappush(urgent, (-chain[position], position))
 
     waiting = [len(earlier) for earlier in before]
     for position, count in enumerate(waiting):
@@ -56,9 +57,9 @@ def _order(block: Block, options: Options) -> Iterator[int]:
         if ready:
             batch = [heapq.heappop(ready)]
         else:
-            chosen = max(held, key=urgency.__getitem__)
-            batch = sorted(held.pop(chosen))
-            del urgency[chosen]
+            _, chosen = heapq.heappop(urgent)
+            batch = [] if chosen in let_go else sorted(held.pop(classes[chosen]))
+            let_go.update(batch)
         for position in batch:
             yield position
             for later in after[position]:
