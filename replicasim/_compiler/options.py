@@ -45,7 +45,8 @@ class Options:
             )
         object.__setattr__(self, "merge_kinds", tuple(k for k in MERGE_KINDS if k in kinds))
         if self.merge_only is not None:
-            chosen = [self.merge_only] if isinstance(self.merge_only, str) else self.merge_only
+            only = self.merge_only
+            chosen = [only] if isinstance(only, Tensor | str) else only
             names = {t.name if isinstance(t, Tensor) else t for t in chosen}
             object.__setattr__(self, "merge_only", tuple(sorted(names)))
 
