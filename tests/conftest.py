@@ -1,0 +1,39 @@
+"""Which tests run where.
+
+Plain pytest runs every test that is not marked `mpi`; its sessions start their own ranks.
+`mpiexec -n 4 python -m pytest --with-mpi` runs those marked `mpi` or `any_launch`, on every rank.
+"""
+
+import os
+import sys
+
+import pytest
+
+from replicasim import _launch
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "any_launch: runs both in plain pytest and under mpiexec")
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        if not config.getoption("--with-mpi"):
+            return not item.get_closest_marker("mpi")
+        return item.get_closest_marker("mpi") or item.get_closest_marker("any_launch")
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session):
+    # One report is enough. A failure on any rank still shows, and sets the exit code.
+    if not _launch.speaks():
+        reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+        reporter._tw._file = open(os.devnull, "w")  # noqa: SIM115
+
+
+def pytest_runtest_logreport(report):
+    if report.failed and not _launch.speaks():
+        print(f"\nOn rank {_launch.launched().rank}:\n{report.longreprtext}", file=sys.__stderr__)
