@@ -26,9 +26,15 @@ from replicasim._ir.locations import (
     TensorStorage,
     TileSet,
 )
-from replicasim._ir.remote_variables import remote_variable
+from replicasim._ir.remote_variables import (
+    remote_replica_sharded_variable,
+    remote_variable,
+    replica_sharded_buffer,
+    replica_sharded_variable,
+)
 from replicasim._launch import available_replicas
-from replicasim._tiles import Target
+from replicasim._tile_mapping import tile_mapping
+from replicasim._tiles import Target, TileMapping
 from replicasim.context import (
     gcg,
     get_current_graph,
@@ -101,6 +107,7 @@ __all__ = [
     "TensorLocation",
     "TensorSpec",
     "TensorStorage",
+    "TileMapping",
     "TileSet",
     "available_replicas",
     "bool",
@@ -145,12 +152,16 @@ __all__ = [
     "ops",
     "random_seed",
     "remote_buffer",
+    "remote_replica_sharded_variable",
     "remote_variable",
     "replica_grouping",
+    "replica_sharded_buffer",
+    "replica_sharded_variable",
     "session",
     "streams",
     "tensor",
     "testing",
+    "tile_mapping",
     "transforms",
     "uint8",
     "uint16",

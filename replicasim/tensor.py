@@ -7,6 +7,12 @@ from typing import Any
 import numpy as np
 
 from replicasim._ir.graph import graph_input, graph_output
+from replicasim._ir.remote_variables import (
+    remote_replica_sharded_variable,
+    remote_variable,
+    replica_sharded_buffer,
+    replica_sharded_variable,
+)
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor, TensorByRef
 from replicasim._ir.variables import Constant, Variable, constant, variable
@@ -24,6 +30,10 @@ __all__ = [
     "constant",
     "graph_input",
     "graph_output",
+    "remote_replica_sharded_variable",
+    "remote_variable",
+    "replica_sharded_buffer",
+    "replica_sharded_variable",
     "variable",
 ]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from replicasim._compiler.bundle import Bundle
 from replicasim._compiler.contiguate import contiguate
 from replicasim._compiler.copies import remove_copies
 from replicasim._compiler.inline import Inlined, inline
@@ -13,6 +14,7 @@ from replicasim._compiler.merge import merge
 from replicasim._compiler.options import Options
 from replicasim._compiler.program import Program
 from replicasim._compiler.prune import prune
+from replicasim._compiler.sharding import assign_reorders
 from replicasim._ir.ir import Ir
 
 
@@ -25,19 +27,20 @@ class Compiled:
     # The steps that are left to run, still in the order written, with no addresses.
     unmerged: Program
     program: Program
+    bundle: Bundle
 
 
 def compile_ir(ir: Ir, options: Options) -> Compiled:
     if not ir.main_graph._nodes:
         raise RuntimeError("The Ir has no ops. Add some inside `with ir.main_graph:`.")
     with collector_paused():
-        written = inline(ir, options)
+        written, bundle = assign_reorders(ir, inline(ir, options))
         program = unmerged = remove_copies(prune(written.program))
         if options._contiguates:
             program = contiguate(program)
         if options.merge:
             program = merge(program)
-        return Compiled(written, unmerged, plan_memory(program))
+        return Compiled(written, unmerged, plan_memory(program), bundle)
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from replicasim._tiles.pieces import Loop, Piece, make_piece
 from replicasim._tiles.target import Target
 from replicasim._tiles.views import Shape, strides_of
 
-_FLOOR_BYTES = 128
+FLOOR_BYTES = 128
 _GRAIN_BYTES = 8
 # Long sides of blocks are multiples of this, so that 2, 4 or 8 shards take whole rows of a block.
 _SIDE_MULTIPLE = 8
@@ -69,13 +69,13 @@ def from_intervals(intervals: Sequence[Sequence[range]]) -> TileMapping:
 
 @lru_cache(maxsize=4096)
 def _linear(size: int, itemsize: int, tiles: int) -> Cover:
-    run = max(_ceil_div(size, tiles), _ceil_div(_FLOOR_BYTES, itemsize))
+    run = max(_ceil_div(size, tiles), _ceil_div(FLOOR_BYTES, itemsize))
     return _grid((size,), (_whole_grains(run, itemsize),), tiles)
 
 
 @lru_cache(maxsize=4096)
 def _blocks(height: int, width: int, itemsize: int, tiles: int) -> Cover:
-    floor = _ceil_div(_FLOOR_BYTES, itemsize)
+    floor = _ceil_div(FLOOR_BYTES, itemsize)
     if height * width <= floor:
         return _linear(height * width, itemsize, tiles)
 
@@ -98,14 +98,14 @@ def _blocks(height: int, width: int, itemsize: int, tiles: int) -> Cover:
 def _columns(before: int, entries: int, after: int, itemsize: int, target: Target) -> Cover:
     if not before * entries * after:
         return Cover((), target.tiles)
-    fewest = _ceil_div(_FLOOR_BYTES, itemsize * entries)
+    fewest = _ceil_div(FLOOR_BYTES, itemsize * entries)
     narrowest = max(fewest, _ceil_div(after, max(1, target.tiles // before)))
     width = min(after, _whole_grains(narrowest, itemsize))
     depth = min(before, max(_ceil_div(before, target.tiles), _ceil_div(fewest, width)))
     height = entries
     if depth * entries * width * itemsize > target.tile_memory:
         tiles_down = target.tiles // (_ceil_div(before, depth) * _ceil_div(after, width))
-        lowest = _ceil_div(_FLOOR_BYTES, itemsize * depth * width)
+        lowest = _ceil_div(FLOOR_BYTES, itemsize * depth * width)
         height = max(_ceil_div(entries, tiles_down), lowest)
     return _grid((before, entries, after), (depth, height, width), target.tiles)
 

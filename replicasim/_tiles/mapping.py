@@ -95,6 +95,10 @@ class TileMapping:
     def __repr__(self) -> str:
         return f"<TileMapping of shape {self.shape} on {self.tiles_used} of {self.tiles} tiles>"
 
+    def _shifted(self, tiles: int) -> "TileMapping":
+        """The same layout that many tiles further on, wrapping round."""
+        return TileMapping(self.shape, self._cover, (self._first_tile + tiles) % self.tiles)
+
     def _own_tile(self, tile: int) -> int:
         """The cover's number for a tile of the target."""
         if not 0 <= index(tile) < self.tiles:

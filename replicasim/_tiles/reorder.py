@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from replicasim._tiles.copies import Copy, dealt, member_copies, share, tiles_cut_alike
 from replicasim._tiles.cover import SMALL_TENSOR, indices_on, tile_table
+from replicasim._tiles.layouts import from_intervals
 from replicasim._tiles.mapping import TileMapping
 from replicasim._tiles.pieces import Indices
 
@@ -64,6 +66,10 @@ class Reorder:
         if not 0 <= member < self.shards:
             raise IndexError(f"there is no member {member} among {self.shards} shards")
         return dealt(prod(self.mapping.shape), member, self.shards)
+
+    def shard_mapping(self) -> TileMapping:
+        """Where the first member's shard lies: each run on the tile that it was cut from."""
+        return _shard_mapping(self)
 
     def bind_rearrange(self, whole: Array, rows: Array) -> list[Call]:
         """Calls that copy `whole` into `rows`, a shard in each, and zero the padding."""
@@ -135,6 +141,13 @@ class Reorder:
                 place = shard[dealt(position, member, self.shards) :][: len(run)]
                 _bind_indexed(flat, indices[run.start : run.stop], place, undo)()
             position += len(indices)
+
+
+@lru_cache(maxsize=256)
+def _shard_mapping(reorder: Reorder) -> TileMapping:
+    positions = [0, *np.cumsum(reorder.mapping.elements_per_tile()).tolist()]
+    edges = (dealt(position, 0, reorder.shards) for position in positions)
+    return from_intervals([[range(start, stop)] for start, stop in pairwise(edges)])
 
 
 @lru_cache(maxsize=32)

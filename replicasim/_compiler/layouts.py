@@ -1,0 +1,187 @@
+"""A tile mapping for every buffer of a program, as it was written.
+
+A variable or input looks ahead for an op that asks for a layout. An elementwise result follows its
+first full-shaped input. Everything else is linear.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from replicasim._compiler.emitter import Value
+from replicasim._compiler.program import Program, Step, walk
+from replicasim._compiler.storage import Buffer, Lifetime, View
+from replicasim._ir.op import Op
+from replicasim._ir.spec import TensorSpec
+from replicasim._tiles import (
+    FLOOR_BYTES,
+    SMALL_TENSOR,
+    Target,
+    TileMapping,
+    concatenate,
+    linear,
+    undo_slice,
+)
+from replicasim.ops._remote import RemoteLoad
+from replicasim.ops._slicing import Concat, Slice
+from replicasim.ops.collectives._gather import AllGather
+from replicasim.ops.collectives._reduce import AllReduce
+
+
+def keeps_positions(op: Op) -> bool:
+    """Whether each element of a result is made where the inputs' matching elements are."""
+    return op.elementwise or isinstance(op, AllReduce)
+
+
+def gathers_shards(op: Op) -> bool:
+    return isinstance(op, AllGather) and op.output_shape == "meta_shape"
+
+
+def itemsize(spec: TensorSpec) -> int:
+    return spec.dtype.as_numpy().itemsize
+
+
+class Layouts:
+    """The mappings of a program's buffers on its target, apart from those that are `fixed`.
+
+    Later passes only drop buffers, so these serve the final schedule too.
+    """
+
+    def __init__(self, program: Program, fixed: Mapping[Buffer, TileMapping] | None = None) -> None:
+        self.target = program.options.target
+        self._mappings: dict[Buffer, TileMapping] = {}
+        # The step whose inputs decide a buffer's mapping. Following views can be slow, so that
+        # waits until the mapping is asked for.
+        self._origins: dict[Buffer, tuple[Op, Sequence[View]]] = {}
+        self._next_tile: Counter[int] = Counter()
+
+        steps = list(walk(program.steps))
+        wishes = _unwind(steps, self.target)
+        for slot in program.variables:
+            self._create(slot.view.buffer, wishes.get(slot.view.buffer))
+        for step in steps:
+            for view in step.inputs:
+                self._create(view.buffer, wishes.get(view.buffer))
+            arrives = not step.inputs or isinstance(step.op, RemoteLoad) or gathers_shards(step.op)
+            for view in step.outputs:
+                if not self._has(view.buffer) and (followed := _followed_inputs(step, view)):
+                    self._origins[view.buffer] = step.op, followed
+                self._create(view.buffer, wishes.get(view.buffer) if arrives else None)
+        self._mappings.update(fixed or {})
+
+    def of(self, value: Value) -> TileMapping:
+        """A tensor's mapping. A view whose exact one has no compact form counts as linear."""
+        if not isinstance(value, View):
+            parts = [self.of(part) for part in value.parts]
+            op = value.op
+            mapping = concatenate(parts, op.axis) if isinstance(op, Concat) else op.view(parts[0])
+        else:
+            mapping = _through(value, self.of_buffer(value.buffer))
+        return mapping or self._linear(value.spec)
+
+    def of_buffer(self, buffer: Buffer) -> TileMapping:
+        self._create(buffer, None)
+        pending = [buffer]
+        while pending:
+            current = pending.pop()
+            if current in self._mappings:
+                continue
+            op, inputs = self._origins[current]
+            if missing := [x.buffer for x in inputs if x.buffer not in self._mappings]:
+                pending += [current, *missing]
+                continue
+            parts = [self.of(x) for x in inputs]
+            mapping = concatenate(parts, op.axis) if isinstance(op, Concat) else parts[0]
+            self._mappings[current] = self._fitted(mapping, current.spec)
+        return self._mappings[buffer]
+
+    def _has(self, buffer: Buffer) -> bool:
+        return buffer in self._mappings or buffer in self._origins
+
+    def _create(self, buffer: Buffer, wish: TileMapping | None) -> None:
+        if self._has(buffer):
+            return
+        mapping, ipu = self._fitted(wish, buffer.spec), buffer.placement.ipu
+        # Big tensors fill most tiles anyway, and share cached figures if all start on tile 0.
+        if buffer.spec.nelms <= SMALL_TENSOR and buffer.lifetime is not Lifetime.REMOTE:
+            mapping = mapping._shifted(self._next_tile[ipu])
+            # A shard's real place comes from its reorder.
+            self._next_tile[ipu] += 0 if buffer.spec.meta_shape else mapping.tiles_used
+        self._mappings[buffer] = mapping
+
+    def _fitted(self, mapping: TileMapping | None, spec: TensorSpec) -> TileMapping:
+        """The mapping, unless there is none or it spreads a tensor that belongs on one tile."""
+        if mapping is None:
+            return self._linear(spec)
+        if spec.nbytes <= FLOOR_BYTES and mapping.tiles_used > 1:
+            return self._linear(spec)._shifted(int(mapping.elements_per_tile().argmax()))
+        return mapping.reshape(spec.shape)
+
+    def _linear(self, spec: TensorSpec) -> TileMapping:
+        return linear(spec.shape, itemsize(spec), self.target)
+
+
+def _followed_inputs(step: Step, out: View) -> Sequence[View]:
+    """The inputs whose mappings a result takes on."""
+    if not out.is_whole:
+        return ()
+    if isinstance(step.op, Concat):
+        return step.inputs
+    if keeps_positions(step.op):
+        return [x for x in step.inputs if x.spec.shape == out.spec.shape][:1]
+    return ()
+
+
+def _unwind(steps: Sequence[Step], target: Target) -> dict[Buffer, TileMapping]:
+    """For each buffer, the layout that suits the first of its consumers that cares."""
+    wishes: dict[Buffer, TileMapping] = {}
+    # Twice, since loops and runs repeat: optimiser state reaches its weight's matmul a step later.
+    for _ in range(2):
+        for step in reversed(steps):
+            for view, wanted in reversed(list(_wanted_inputs(step, wishes, target))):
+                if wanted and (wish := _undone(view, wanted)):
+                    wishes[view.buffer] = wish
+    return wishes
+
+
+def _wanted_inputs(
+    step: Step, wishes: Mapping[Buffer, TileMapping], target: Target
+) -> Iterator[tuple[View, TileMapping | None]]:
+    op = step.op
+    for index, x in enumerate(step.inputs):
+        yield x, op.layout(index, x.spec, target, 0)
+    for out in step.outputs:
+        if out.buffer not in wishes or not (wanted := _through(out, wishes[out.buffer])):
+            continue
+        if isinstance(op, Concat):
+            windows = op.windows([x.spec.shape for x in step.inputs])
+            for x, window in zip(step.inputs, windows, strict=True):
+                yield x, window.view(wanted)
+        elif keeps_positions(op):
+            for x in step.inputs:
+                alike = (x.spec.shape, x.spec.dtype) == (out.spec.shape, out.spec.dtype)
+                if alike and x.buffer is not out.buffer:
+                    yield x, wanted
+
+
+def _through(view: View, whole: TileMapping) -> TileMapping | None:
+    """A view's mapping, given its buffer's."""
+    mapping: TileMapping | None = whole
+    for op in view.path:
+        mapping = mapping and op.view(mapping)
+    return mapping
+
+
+def _undone(view: View, wanted: TileMapping) -> TileMapping | None:
+    """A mapping for the whole buffer that gives the view the wanted one."""
+    specs = [view.buffer.spec]
+    for op in view.path:
+        spec = op.infer(specs[-1])
+        assert isinstance(spec, TensorSpec)
+        specs.append(spec)
+    mapping: TileMapping | None = wanted
+    for op, spec in zip(reversed(view.path), reversed(specs[:-1]), strict=True):
+        if mapping and isinstance(op, Slice):
+            mapping = undo_slice(mapping, spec.shape, op.slices, itemsize(spec))
+        else:
+            mapping = mapping and op.undo(mapping, spec.shape)
+    return mapping
