@@ -1,6 +1,7 @@
 """Run PopXL programs on CPUs, with an MPI rank for each replica."""
 
 from replicasim import (
+    compat,
     context,
     dtypes,
     errors,
@@ -111,6 +112,7 @@ __all__ = [
     "TileSet",
     "available_replicas",
     "bool",
+    "compat",
     "complex64",
     "complex128",
     "constant",

@@ -30,7 +30,15 @@ class KernelError(RunError):
     """An op's kernel raised an exception on a replica."""
 
 
-class DeviceError(Exception):
+class _HardwareError(Exception):
+    """What Poplar would raise. Programs catch it at either of these two levels."""
+
+
+class _HardwareRunError(_HardwareError):
+    """What Poplar would raise during a run."""
+
+
+class DeviceError(_HardwareRunError):
     """A run met a value that hardware refuses, such as a float8 scale out of range."""
 
 

@@ -1,5 +1,7 @@
 """Transforms, which make a graph from a graph or change how one runs."""
 
+from replicasim.transforms._decompose_sum import decompose_sum
+from replicasim.transforms._exchange import io_tile_exchange, merge_exchange
 from replicasim.transforms.autodiff import (
     ExpectedConnection,
     ExpectedConnectionType,
@@ -7,4 +9,12 @@ from replicasim.transforms.autodiff import (
     autodiff,
 )
 
-__all__ = ["ExpectedConnection", "ExpectedConnectionType", "GradGraphInfo", "autodiff"]
+__all__ = [
+    "ExpectedConnection",
+    "ExpectedConnectionType",
+    "GradGraphInfo",
+    "autodiff",
+    "decompose_sum",
+    "io_tile_exchange",
+    "merge_exchange",
+]

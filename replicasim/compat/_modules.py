@@ -1,0 +1,61 @@
+"""The modules that `import popxl`, `popart` and `popdist` find."""
+
+import importlib
+import pkgutil
+import sys
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from types import ModuleType
+
+import replicasim
+from replicasim.compat import _missing, _popart, _popdist
+
+_PACKAGES = {"popxl": replicasim, "popart": _popart, "popdist": _popdist}
+# Programs often import these without using them, so only a name taken from one is an error.
+_EMPTY_MODULES = ("popart._internal", "popart._internal.ir")
+
+
+def register() -> None:
+    # An import that finds its module here binds nothing on the parent, so a function that shares
+    # its module's name, such as `ops.call`, stays a function.
+    sys.modules.update(_PACKAGES)
+    for module in _public_modules(replicasim):
+        sys.modules["popxl" + module.__name__.removeprefix("replicasim")] = module
+    for name in _EMPTY_MODULES:
+        if name not in sys.modules:
+            parent, _, child = name.rpartition(".")
+            sys.modules[name] = _empty_package(name)
+            setattr(sys.modules[parent], child, sys.modules[name])
+    if _REFUSER not in sys.meta_path:
+        sys.meta_path.insert(0, _REFUSER)
+
+
+def _public_modules(package: ModuleType) -> Iterator[ModuleType]:
+    for found in pkgutil.iter_modules(package.__path__):
+        if not found.name.startswith("_") and found.name != "compat":
+            module = importlib.import_module(f"{package.__name__}.{found.name}")
+            yield module
+            if found.ispkg:
+                yield from _public_modules(module)
+
+
+def _empty_package(name: str) -> ModuleType:
+    module = module_from_spec(ModuleSpec(name, None, is_package=True))
+    vars(module)["__getattr__"] = _missing.refusing(name)
+    return module
+
+
+class _Refuser:
+    """Explains the import of any other module under those packages."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        # `from popart import X` asks for X under the module's own name.
+        for alias in ("popart", "popdist"):
+            name = name.replace(f"{_PACKAGES[alias].__name__}.", f"{alias}.")
+        package, _, rest = name.partition(".")
+        if rest and package in _PACKAGES:
+            raise ModuleNotFoundError(_missing.explanation(name))
+
+
+_REFUSER = _Refuser()
