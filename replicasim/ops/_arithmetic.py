@@ -16,7 +16,8 @@ from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import as_tensor
 from replicasim.errors import ProgramError
-from replicasim.ops._elementwise import Elementwise, sum_to
+from replicasim.ops._elementwise import Elementwise, Numeric, Real, sum_to
+from replicasim.ops._logic import masked
 
 __all__ = ["add", "add_", "add_n", "div", "fmod", "maximum", "mul", "pow", "sub"]
 
@@ -39,14 +40,6 @@ class AddInPlace(Add):
     def check(self, a: TensorSpec, b: TensorSpec) -> None:
         if super().infer(a, b).shape != a.shape:
             raise ProgramError("the sum is larger than the tensor that it is to overwrite.")
-
-
-class Numeric(Elementwise):
-    """Arithmetic that has no meaning for bool."""
-
-    def check(self, *inputs: TensorSpec) -> None:
-        if inputs[0].dtype.name == "bool":
-            raise ProgramError("it needs numbers, not bool.")
 
 
 class Sub(Numeric):
@@ -84,13 +77,8 @@ class Div(Numeric):
         return sum_to(share, a.shape), -sum_to(share * y, b.shape)
 
 
-class Fmod(Numeric):
+class Fmod(Real):
     ufunc = np.fmod
-
-    def check(self, *inputs: TensorSpec) -> None:
-        super().check(*inputs)
-        if inputs[0].dtype.is_complex:
-            raise ProgramError("it needs real numbers.")
 
     def grad(self, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
         return sum_to(g, a.shape), None
@@ -130,7 +118,7 @@ class Maximum(Elementwise):
             yield partial(np.maximum, out if index else first, x, out=out)
 
     def grad(self, g: Tensor, y: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
-        return [g * ops.cast(ops.equal(x, y), g.dtype) for x in inputs]
+        return [masked(g, ops.equal(x, y)) for x in inputs]
 
 
 class AddN(Elementwise):

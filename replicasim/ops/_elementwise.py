@@ -55,6 +55,23 @@ class Elementwise(Op):
         yield partial(self.ufunc, *operands[1:], out=operands[0])
 
 
+class Numeric(Elementwise):
+    """Arithmetic that has no meaning for bool."""
+
+    def check(self, *inputs: TensorSpec) -> None:
+        if inputs[0].dtype.name == "bool":
+            raise ProgramError("it needs numbers, not bool.")
+
+
+class Real(Numeric):
+    """Arithmetic that has no meaning for bool or complex numbers."""
+
+    def check(self, *inputs: TensorSpec) -> None:
+        super().check(*inputs)
+        if inputs[0].dtype.is_complex:
+            raise ProgramError("it needs real numbers.")
+
+
 class BroadcastTo(Op):
     shape: Shape
     elementwise = strided = moves_data = True

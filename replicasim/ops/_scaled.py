@@ -1,1 +1,73 @@
-__all__: list[str] = []
+"""Scaled sums and wrapping counters. None of them passes a gradient."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from replicasim._arrays import Array, Call
+from replicasim._ir.node import apply, apply_in_place
+from replicasim._ir.replica import Replica
+from replicasim._ir.spec import TensorSpec
+from replicasim._ir.tensor import Tensor
+from replicasim.errors import ProgramError
+from replicasim.ops._elementwise import Real
+from replicasim.ops._factors import (
+    Factor,
+    Factored,
+    as_number,
+    bind_scaled_add,
+    held,
+    split_factors,
+)
+from replicasim.ops._passes import into
+
+__all__ = ["increment_mod", "increment_mod_", "scaled_add", "scaled_add_"]
+
+
+class ScaledAdd(Factored):
+    refuses_constants = True
+
+    def check_data(self, x: TensorSpec, y: TensorSpec) -> None:
+        super().check_data(x, y)
+        if x.dtype is not y.dtype and not x.dtype.is_floating_point:
+            raise ProgramError("only floats may differ in dtype. Convert one with ops.cast.")
+
+    def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
+        out, x, y, *scalars = yield from self.bind_factors(replica, operands)
+        a, b = (None if n == 1 else f for n, f in zip(self.factors, scalars, strict=True))
+        yield from bind_scaled_add(replica, [out, x, y], a, b)
+
+
+class IncrementMod(Real):
+    increment: float
+    modulus: float
+
+    def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
+        yield into(out, np.add, x, held(self.increment, out.dtype))
+        yield into(out, np.fmod, out, held(self.modulus, out.dtype))
+
+
+def scaled_add(X: Tensor, Y: Tensor, a: Factor = 1.0, b: Factor = 1.0) -> Tensor:
+    """`a*X + b*Y` in `X`'s dtype, without broadcasting. The factors are numbers or scalars."""
+    factors, tensors = split_factors(a=a, b=b)
+    return apply(ScaledAdd(factors), X=X, Y=Y, **tensors)
+
+
+def scaled_add_(X: Tensor, Y: Tensor, a: Factor = 1.0, b: Factor = 1.0) -> Tensor:
+    """As `scaled_add`, but overwrites `X` and returns an alias of it."""
+    factors, tensors = split_factors(a=a, b=b)
+    return apply_in_place(ScaledAdd(factors), X=X, Y=Y, **tensors)
+
+
+def _increment_mod(increment: float, modulus: float) -> IncrementMod:
+    return IncrementMod(as_number("increment", increment), as_number("modulus", modulus))
+
+
+def increment_mod(t: Tensor, increment: float, modulus: float) -> Tensor:
+    """`fmod(t + increment, modulus)`. The two numbers are truncated if `t` holds integers."""
+    return apply(_increment_mod(increment, modulus), t=t)
+
+
+def increment_mod_(t: Tensor, increment: float, modulus: float) -> Tensor:
+    """As `increment_mod`, but overwrites `t` and returns an alias of it."""
+    return apply_in_place(_increment_mod(increment, modulus), t=t)
