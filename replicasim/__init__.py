@@ -19,6 +19,7 @@ from replicasim import (
     transforms,
     utils,
 )
+from replicasim._checks import Finding, check
 from replicasim._compiler.options import Options
 from replicasim._ir.locations import (
     ExecutionContext,
@@ -93,6 +94,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DeviceToHostStream",
     "ExecutionContext",
+    "Finding",
     "Graph",
     "HostToDeviceStream",
     "Ir",
@@ -112,6 +114,7 @@ __all__ = [
     "TileSet",
     "available_replicas",
     "bool",
+    "check",
     "compat",
     "complex64",
     "complex128",

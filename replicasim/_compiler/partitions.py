@@ -1,0 +1,84 @@
+"""Partitions of the replicas into sets whose values are known to be equal."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from replicasim._ir.grouping import Grouping
+
+
+@dataclass(eq=False)
+class Partition:
+    """One object stands for each partition and remembers what was worked out from it.
+
+    A program meets few partitions, so only their first uses cost time that grows with the replicas.
+    """
+
+    # The set of each replica. Sets are numbered by first appearance.
+    labels: tuple[int, ...]
+    _family: Partitions = field(repr=False)
+    _meets: dict[Partition, Partition] = field(default_factory=dict, repr=False)
+    _pooled: dict[Partition, Partition] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def sets(self) -> list[list[int]]:
+        sets: dict[int, list[int]] = {}
+        for replica, label in enumerate(self.labels):
+            sets.setdefault(label, []).append(replica)
+        return list(sets.values())
+
+    @cached_property
+    def positions(self) -> Partition:
+        """The partition that joins the k-th members of all these sets."""
+        position = {replica: k for members in self.sets for k, replica in enumerate(members)}
+        return self._family.by(position[replica] for replica in range(len(self.labels)))
+
+    def __and__(self, other: Partition) -> Partition:
+        """Replicas that are together in both."""
+        if other not in self._meets:
+            self._meets[other] = self._family.by(zip(self.labels, other.labels, strict=True))
+        return self._meets[other]
+
+    def __ge__(self, other: Partition) -> bool:
+        """Whether replicas that are together in `other` are always together here."""
+        return self & other is other
+
+    def pooled(self, groups: Partition) -> Partition:
+        """Each group as one set, together with the groups that match it member by member."""
+        if groups not in self._pooled:
+            contents = (tuple(self.labels[member] for member in group) for group in groups.sets)
+            kinds = _numbered(contents)
+            self._pooled[groups] = self._family.by(kinds[group] for group in groups.labels)
+        return self._pooled[groups]
+
+    def first_split(self, other: Partition) -> list[int]:
+        """The first of these sets that `other` does not keep together."""
+        return next(s for s in self.sets if len({other.labels[replica] for replica in s}) > 1)
+
+
+class Partitions:
+    """Makes the partitions of one count of replicas."""
+
+    def __init__(self, replicas: int) -> None:
+        self._by_labels: dict[tuple[int, ...], Partition] = {}
+        self._by_grouping: dict[Grouping, Partition] = {}
+        self.everywhere = self.by([0] * replicas)
+        self.nowhere = self.by(range(replicas))
+
+    def by(self, keys: Iterable[Hashable]) -> Partition:
+        """The partition that joins replicas with equal keys."""
+        labels = _numbered(keys)
+        return self._by_labels.setdefault(labels, Partition(labels, self))
+
+    def of(self, grouping: Grouping) -> Partition:
+        partition = self._by_grouping.get(grouping)
+        if partition is None:
+            partition = self._by_grouping[grouping] = self.by(grouping.assignment)
+        return partition
+
+
+def _numbered(keys: Iterable[Hashable]) -> tuple[int, ...]:
+    numbers: dict[Hashable, int] = {}
+    return tuple(numbers.setdefault(key, len(numbers)) for key in keys)
