@@ -51,6 +51,15 @@ def speaks() -> bool:
     return copy is None or copy.rank == 0
 
 
+def first_on_machine() -> bool:
+    """Whether this is the rank that reports a fault which strikes all those of its machine."""
+    variables = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+    job = launched()
+    return (
+        not job or next((int(os.environ[v]) for v in variables if v in os.environ), job.rank) == 0
+    )
+
+
 def available_replicas(default: int = 1) -> int:
     """The replica count that `-n` or the launcher gave, or else `default`."""
     job = launched()

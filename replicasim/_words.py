@@ -21,6 +21,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def printable(text: str) -> str:
+    """A user's text with control characters escaped, so that a terminal shows it as text."""
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
 def byte_size(size: float) -> str:
     """Such as `640 B` or `1.5 MiB`."""
     units = ("B", "KiB", "MiB", "GiB", "TiB")

@@ -59,7 +59,7 @@ class Ir:
         self._instance = None
         if replication == "popdist":
             self._instance = _launch.instance()
-            replication = self._instance.size if self._instance else 1
+            replication = self._instance.size if self._instance else _launch.available_replicas()
         self._replication_factor = _positive("The replication factor", replication)
         for observer in observers:
             observer(self)

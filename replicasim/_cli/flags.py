@@ -1,0 +1,111 @@
+"""The flags that commands share, and how they become `Options`."""
+
+import re
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, TypeVar
+
+import click
+
+from replicasim import _launch
+from replicasim._compiler.options import MERGE_KINDS, Options
+from replicasim._tiles import Target
+from replicasim._words import byte_size
+
+F = TypeVar("F", bound=Callable[..., Any])
+Decorator = Callable[[F], F]
+
+_DEFAULTS = Options()
+
+
+class Size(click.ParamType):  # type: ignore[type-arg]
+    """Bytes, with an optional unit: KB, MB and GB are powers of 1000; K, KiB and so on of 1024."""
+
+    name = "size"
+    _PATTERN = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?b?)|b)?", re.IGNORECASE)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        match = self._PATTERN.fullmatch(str(value).strip().replace("_", ""))
+        if not match:
+            self.fail(f"{value!r} is not a size such as 4096, 64KiB or 25MB.", param, ctx)
+        number, prefix, rest = match.groups("")
+        base = 1000 if rest.lower() == "b" else 1024
+        return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
+
+
+def stacked(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+replicas_flag = click.option(
+    "-n",
+    "--replicas",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="The count that replicasim.available_replicas() gives the script.",
+)
+
+compile_flags = stacked(
+    click.option(
+        "--merge/--no-merge",
+        default=None,
+        help="Run neighbouring collectives as one MPI call.  [default: merge]",
+    ),
+    click.option(
+        "--merge-kinds",
+        metavar="KINDS",
+        help=f"Merge only these, comma-separated: {', '.join(MERGE_KINDS)}.",
+    ),
+    click.option(
+        "--merge-limit",
+        type=Size(),
+        help=f"The most bytes in one merged call.  [default: {byte_size(_DEFAULTS.merge_limit)}]",
+    ),
+    click.option(
+        "--contiguate/--no-contiguate",
+        default=None,
+        help="Move collectives next to each other.  [default: when merging]",
+    ),
+    click.option("--serial", is_flag=True, help="Run ops exactly in the order written."),
+    click.option(
+        "--reproducible",
+        is_flag=True,
+        default=None,
+        help="Reduce in replica order: the same bits whatever the merging or the MPI.",
+    ),
+    click.option(
+        "--tiles",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help=f"Tiles on each IPU.  [default: {_DEFAULTS.target.tiles}]",
+    ),
+    click.option(
+        "--tile-memory",
+        type=Size(),
+        help=f"Memory on each tile.  [default: {byte_size(_DEFAULTS.target.tile_memory)}]",
+    ),
+)
+
+
+def apply_flags(flags: dict[str, Any]) -> None:
+    """Take `-n` and the flags that stand for `Options` out of `flags`, and put them in force."""
+    given = {f.name: flags.pop(f.name) for f in fields(Options) if f.name in flags}
+    overrides = {name: value for name, value in given.items() if value is not None}
+    if flags.pop("serial"):
+        overrides["schedule"] = "serial"
+    target = {
+        name: value for name in ("tiles", "tile_memory") if (value := flags.pop(name)) is not None
+    }
+    try:
+        if target:
+            overrides["target"] = Target(**target)
+        Options(**overrides)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    _launch.command_line.overrides = overrides
+    _launch.command_line.replicas = flags.pop("replicas", None)

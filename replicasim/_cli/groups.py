@@ -1,0 +1,50 @@
+"""`replicasim groups`."""
+
+from collections.abc import Iterator
+
+import click
+
+from replicasim._ir.grouping import Grouping
+from replicasim._words import counted, number_list
+
+# A wider grid than this would wrap, so the members are listed instead.
+_MOST_COLUMNS = 32
+
+
+@click.command()
+@click.option(
+    "-n",
+    "--replicas",
+    type=click.IntRange(1, 2**20),
+    required=True,
+    metavar="N",
+    help="The number of replicas.",
+)
+@click.option(
+    "--stride", type=int, default=1, show_default=True, help="The gap between a group's members."
+)
+@click.option("--size", type=int, help="The number of members in a group.  [default: N / stride]")
+def groups(replicas: int, stride: int, size: int | None) -> None:
+    """Draw which replica is in which group, for a grouping and its transpose."""
+    try:
+        grouping = Grouping.strided(replicas, stride, size)
+    except ValueError as error:
+        raise click.ClickException(str(error)) from None
+    click.echo(
+        "\n".join(
+            [*_drawing("Grouping", grouping), "", *_drawing("Transpose", grouping.transpose())]
+        )
+    )
+
+
+def _drawing(title: str, grouping: Grouping) -> Iterator[str]:
+    stride = "no single stride" if grouping.stride is None else f"stride {grouping.stride}"
+    heading = f"{title}: {counted(grouping.count, 'group')} of size {grouping.size}, {stride}"
+    yield click.style(heading, bold=True)
+    label = len(f"group {grouping.count - 1}")
+    columns = range(grouping.replicas if grouping.replicas <= _MOST_COLUMNS else 0)
+    if columns:
+        yield f"  {'replica':{label}}" + "".join(f"{replica:3}" for replica in columns)
+    for group, members in enumerate(grouping.groups):
+        marks = "".join("  #" if replica in members else "  ." for replica in columns)
+        yield f"  {f'group {group}':{label}}{marks}   {number_list(members)}"

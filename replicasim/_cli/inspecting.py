@@ -1,0 +1,153 @@
+"""What the commands that inspect a script share: running it up to a session, and no further."""
+
+import functools
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from replicasim import _launch, session
+from replicasim._cli.flags import apply_flags, compile_flags, stacked
+from replicasim._cli.script import (
+    BadInput,
+    Script,
+    script_arguments,
+    script_command,
+    show_users_traceback,
+)
+from replicasim._compiler.pipeline import Compiled
+from replicasim._ir import ir as ir_module
+from replicasim._ir.ir import Ir
+from replicasim._runtime import start
+from replicasim._source import user_line
+from replicasim._words import counted
+from replicasim.errors import ProgramError
+
+json_flag = click.option(
+    "--json", "as_json", is_flag=True, help="Print only JSON on standard output."
+)
+
+
+@dataclass(frozen=True)
+class Inspection:
+    ir: Ir
+    compiled: Compiled
+
+
+class _Stop(BaseException):
+    """Ends the script. It is no `Exception`, so that the script's own handlers let it pass."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A script, and which of its sessions to inspect."""
+
+    script: Script
+    session_number: int | None
+    # Standard output is kept for JSON, so all else goes to standard error.
+    as_json: bool
+
+    def inspect(self) -> Inspection:
+        """Run the script up to that session. With nothing to inspect, the command fails."""
+        irs: list[Ir] = []
+        reached: list[Inspection] = []
+        sessions = 0
+
+        def at_session(ir: Ir, compiled: Compiled) -> None:
+            nonlocal sessions
+            sessions += 1
+            if sessions == (self.session_number or 1):
+                reached.append(Inspection(ir, compiled))
+                which = f"Session {sessions}" if sessions > 1 else "its first Session"
+                click.echo(f"Stopped the script at {which} ({user_line()}).", err=self.as_json)
+            if reached:
+                raise _Stop
+
+        with ExitStack() as stack:
+            if self.as_json:
+                stack.enter_context(_stdout_to_stderr())
+            stack.enter_context(_observing(session._observers, at_session))
+            stack.enter_context(_observing(ir_module.observers, irs.append))
+            try:
+                code = self.script.run()
+            except _Stop:
+                code = 0
+        if reached:
+            return reached[0]
+        if code:
+            raise BadInput(
+                f"The script ended with exit code {code} before there was a program to inspect."
+            )
+        if self.session_number and (sessions or self.session_number > 1):
+            raise BadInput(
+                f"There is no Session {self.session_number}: "
+                f"the script ended after {counted(sessions, 'Session')}."
+            )
+        if not irs:
+            raise BadInput("The script ended without making an Ir.")
+        click.echo("The script ended without a Session, so this is its last Ir.", err=self.as_json)
+        try:
+            return Inspection(irs[-1], session._compile(irs[-1], None))
+        except (ProgramError, RuntimeError, ValueError) as error:
+            raise BadInput(str(error)) from None
+
+
+def inspecting_command(function: Callable[..., int | None]) -> click.Command:
+    """A command that takes the compile flags and a script, and is called with a `Subject`."""
+
+    @functools.wraps(function)
+    def command(model: str, args: tuple[str, ...], session_number: int | None, **flags: Any) -> int:
+        apply_flags(flags)
+        sys.excepthook = show_users_traceback
+        subject = Subject(Script(model, args), session_number, flags.get("as_json", False))
+
+        def inspect() -> int:
+            subject.script.hint_at_misplaced_flags()
+            return function(subject, **flags) or 0
+
+        return start.host_job(inspect) if _launch.launched() else inspect()
+
+    session_flag = click.option(
+        "--session",
+        "session_number",
+        type=click.IntRange(min=1),
+        metavar="K",
+        help="Run the earlier sessions for real, and stop at the Kth.  [default: 1]",
+    )
+    own = vars(command).pop("__click_params__", [])
+    stacked(session_flag, compile_flags, script_arguments)(command)
+    # Click lists these last to first, and help should open with the command's own flags.
+    vars(command)["__click_params__"] += own
+    return script_command(command)
+
+
+def echo_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=1))
+
+
+@contextmanager
+def _observing(observers: list[Any], observer: object) -> Iterator[None]:
+    observers.append(observer)
+    try:
+        yield
+    finally:
+        observers.remove(observer)
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    # By descriptor, to catch what the script's child processes and C libraries print too.
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

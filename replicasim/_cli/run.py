@@ -1,0 +1,70 @@
+"""`replicasim run`."""
+
+import io
+import os
+import sys
+from typing import Any, NoReturn
+
+import click
+
+from replicasim import _launch
+from replicasim._cli.flags import apply_flags, compile_flags, replicas_flag
+from replicasim._cli.script import Script, script_arguments, script_command, show_users_traceback
+from replicasim._compiler.options import Options
+from replicasim._runtime import launcher, start
+from replicasim._words import counted
+
+
+@script_command
+@replicas_flag
+@click.option("--spmd", is_flag=True, help="Run the script on every rank, not on one host.")
+@compile_flags
+@click.option(
+    "--verify",
+    is_flag=True,
+    default=None,
+    help="After each run, stop if a variable differs between replicas that should agree.",
+)
+@click.option(
+    "--timeout",
+    type=click.FloatRange(min=0, min_open=True),
+    metavar="SECONDS",
+    help=f"Give up on a replica stuck or silent for this long.  [default: {Options.timeout:g}]",
+)
+@script_arguments
+def run(model: str, args: tuple[str, ...], spmd: bool, **flags: Any) -> int:
+    """Run MODEL.py as Python would, with `popxl` importable.
+
+    Under mpirun, rank 0 runs the script and all ranks are its replicas. Without a launcher, each
+    Session starts the ranks that it needs. ARGS go to the script.
+    """
+    apply_flags(flags)
+    script, job, replicas = Script(model, args), _launch.launched(), _launch.command_line.replicas
+    if job and replicas and replicas > job.size:
+        raise click.ClickException(
+            f"-n asks for {replicas} replicas, but the launcher started "
+            f"{counted(job.size, 'rank')}. Start it with:\n  {launcher.relaunch_command(replicas)}"
+        )
+    if spmd and not job and replicas and replicas > 1:
+        script.read()
+        _restart_on_ranks(replicas)
+
+    sys.excepthook = show_users_traceback
+    if job and isinstance(sys.stdout, io.TextIOWrapper):
+        # A launcher gives the script a pipe, not a terminal.
+        sys.stdout.reconfigure(line_buffering=True)
+
+    def run_script() -> int:
+        script.hint_at_misplaced_flags()
+        return script.run()
+
+    if job and spmd:
+        script.read()
+        start.lockstep()
+    return start.host_job(run_script) if job and not spmd else run_script()
+
+
+def _restart_on_ranks(ranks: int) -> NoReturn:
+    start.check_launchable(ranks)
+    command = [*launcher.library().local_command(ranks), sys.executable, *sys.orig_argv[1:]]
+    os.execv(command[0], command)

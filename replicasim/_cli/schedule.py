@@ -1,0 +1,97 @@
+"""`replicasim schedule`."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+import click
+
+from replicasim._cli.flags import replicas_flag
+from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
+from replicasim._reports import schedule as report
+from replicasim._reports.schedule import Json
+from replicasim._words import byte_size, counted, printable
+
+_HEADER = ("#", "op", "grouping", "bytes", "source", "tensors")
+_BLOCKS = {
+    "push_steps": "When weights are written",
+    "steps": "In each run",
+    "fetch_steps": "When weights are read",
+}
+
+
+@inspecting_command
+@replicas_flag
+@click.option("--collectives", is_flag=True, help="Show only the collectives.")
+@click.option("--explain", is_flag=True, help="Say why collectives were not merged.")
+@json_flag
+def schedule(subject: Subject, collectives: bool, explain: bool, as_json: bool) -> None:
+    """Show the steps that MODEL.py compiles to, without starting a replica.
+
+    The script runs up to its first Session, or to its end, where its last Ir is taken.
+    """
+    result = report.schedule(subject.inspect().compiled, explain)
+    for key in _BLOCKS:
+        numbered = [step | {"index": index} for index, step in enumerate(result[key])]
+        result[key] = _only_collectives(numbered) if collectives else numbered
+    if as_json:
+        echo_json(result)
+        return
+
+    for key, title in _BLOCKS.items():
+        if result[key]:
+            click.secho(f"{title}, on each of {counted(result['replicas'], 'replica')}:", bold=True)
+            click.echo("\n".join(_table(result[key])) + "\n")
+    for key in ("before_merging", "after_merging"):
+        totals = result[key]
+        click.echo(
+            f"{key.replace('_', ' ').capitalize() + ':':16}{counted(totals['steps'], 'step')}, "
+            f"{counted(totals['mpi_calls'], 'MPI call')}, {byte_size(totals['mpi_bytes'])}"
+        )
+
+
+def _only_collectives(steps: Sequence[Json]) -> list[Json]:
+    """The collectives, and the loops and branches that hold them."""
+    kept: list[Json] = []
+    for step in reversed(steps):
+        if step["grouping"] or (kept and kept[-1]["depth"] > step["depth"]):
+            kept.append(step)
+    return kept[::-1]
+
+
+def _table(steps: Sequence[Json]) -> Iterator[str]:
+    rows: list[tuple[Sequence[str], bool] | str] = [(_HEADER, False)]
+    for step in steps:
+        indent = "  " * step["depth"]
+        rows.append((_cells(step, str(step["index"]), indent), step["mpi_calls"] > 0))
+        rows += [(_cells(member, "", f"{indent}  + "), False) for member in step["members"]]
+        if "not_merged" in step:
+            rows.append(f"{indent}  ^ {printable(step['not_merged'])}")
+
+    columns = zip(*(row[0] for row in rows if not isinstance(row, str)), strict=True)
+    number, op, grouping, size, source, _ = (max(map(len, column)) for column in columns)
+    for row in rows:
+        if isinstance(row, str):
+            yield click.style(f"{'':{number}}  {row}", fg="yellow")
+            continue
+        layout = f"{{:>{number}}}  {{:{op}}}  {{:{grouping}}}  {{:>{size}}}  {{:{source}}}  {{}}"
+        line = layout.format(*row[0]).rstrip()
+        yield click.style(line, fg="cyan", bold=True) if row[1] else line
+
+
+def _cells(step: Json, number: str, indent: str) -> list[str]:
+    words = [f"{step['branch']}:" if step.get("branch") else "", step["op"], step["reduction"]]
+    words += [f"x {step['count']}" if "count" in step else "", "(reordered)" * step["reordered"]]
+    if step.get("members"):
+        tensors = counted(len(step["members"]), "member")
+    else:
+        outputs = ", ".join(f"{t['name']} {t['dtype']}{t['shape']}" for t in step["outputs"])
+        inputs = ", ".join(t["name"] for t in step["inputs"])
+        tensors = " <- ".join(filter(None, [outputs, inputs]))
+    return [
+        number,
+        indent + printable(" ".join(filter(None, words))),
+        step["grouping"]["text"] if step["grouping"] else "",
+        byte_size(step["bytes"]) if tensors else "",
+        printable(f"{os.path.basename(step['file'])}:{step['line']}"),
+        printable(tensors),
+    ]

@@ -1,0 +1,105 @@
+"""Running the user's script as Python itself would."""
+
+import builtins
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
+from types import ModuleType, TracebackType
+from typing import Any
+
+import click
+
+from replicasim import _launch, compat
+from replicasim._cli.flags import stacked
+from replicasim._source import is_internal
+from replicasim.errors import LaunchError, ReplicaLostError
+
+script_arguments = stacked(
+    click.argument("model", metavar="MODEL.py"),
+    click.argument("args", nargs=-1, type=click.UNPROCESSED),
+)
+
+
+class BadInput(click.ClickException):
+    """The command could not do its work. Exit code 1 is left for what it finds."""
+
+    exit_code = 2
+
+
+def script_command(function: Callable[..., Any]) -> click.Command:
+    """A command whose options end at the script's name."""
+    return click.command(context_settings={"allow_interspersed_args": False})(function)
+
+
+@dataclass(frozen=True)
+class Script:
+    path: str
+    args: Sequence[str]
+
+    def read(self) -> bytes:
+        try:
+            with open(self.path, "rb") as file:
+                return file.read()
+        except OSError as error:
+            raise BadInput(f"Cannot open the script {self.path!r}: {error.strerror}.") from None
+
+    def hint_at_misplaced_flags(self) -> None:
+        context = click.get_current_context()
+        ours = {flag for p in context.command.params for flag in p.opts + p.secondary_opts}
+        misplaced = [a for a in self.args if a.startswith("-") and a.partition("=")[0] in ours]
+        if misplaced and _launch.speaks():
+            click.echo(
+                f"hint: {misplaced[0]} comes after the script, so the script gets it. "
+                f"Options of `replicasim {context.info_name}` go before {self.path}.",
+                err=True,
+            )
+
+    def run(self) -> int:
+        """Run it as `__main__`, with `popxl` importable, and return its exit code."""
+        source, path = self.read(), os.path.abspath(self.path)
+        compat.install()
+        module = ModuleType("__main__")
+        loader = SourceFileLoader("__main__", path)
+        vars(module).update(
+            __file__=path, __builtins__=builtins, __loader__=loader, __cached__=None
+        )
+        sys.modules["__main__"] = module
+        sys.argv = [self.path, *self.args]
+        sys.path[: 0 if sys.flags.safe_path else 1] = [os.path.dirname(os.path.realpath(path))]
+        try:
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        except SystemExit as leaving:
+            if leaving.code is None or isinstance(leaving.code, int):
+                return leaving.code or 0
+            print(leaving.code, file=sys.stderr)
+            return 1
+        except (Exception, KeyboardInterrupt) as error:
+            sys.excepthook(type(error), error, error.__traceback__)
+            return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+        return 0
+
+
+def show_users_traceback(
+    kind: type[BaseException], error: BaseException, frames: TracebackType | None
+) -> None:
+    """An exception hook that leaves our own frames out, unless they hold a fault of ours."""
+    sys.stdout.flush()
+    if isinstance(error, LaunchError | ReplicaLostError):
+        click.echo(f"Error: {error}", err=True)
+        return
+    report = traceback.TracebackException(kind, error, frames)
+    part: traceback.TracebackException | None = report
+    while part:
+        last = part.stack[-1] if part.stack else None
+        ours = last and is_internal(last.filename) and last.filename != __file__
+        intended = isinstance(error, KeyboardInterrupt) or (
+            last and (last.line or "").startswith("raise")
+        )
+        if intended or not ours:
+            part.stack[:] = [frame for frame in part.stack if not is_internal(frame.filename)]
+        part = part.__cause__ or part.__context__
+    sys.stderr.write("".join(report.format()))

@@ -1,0 +1,1 @@
+"""Read-only views of a compiled program or a trace. None needs MPI or values."""

@@ -1,0 +1,99 @@
+"""Why collectives did not merge."""
+
+from collections.abc import Hashable
+
+from replicasim._compiler.dependencies import dependencies
+from replicasim._compiler.merge import merge_class, whole_bytes
+from replicasim._compiler.options import Options
+from replicasim._compiler.program import Block, Program, Step
+from replicasim._words import byte_size
+from replicasim.ops.collectives._exchange import Exchange
+
+
+def explain(program: Program) -> dict[Step, str]:
+    """For each collective call but the first, why it is apart from the nearest earlier one.
+
+    That is the nearest one that matches it, if any does.
+    """
+    options = program.options
+    reasons: dict[Step, str] = {}
+
+    def visit(block: Block, latest: list[Step]) -> None:
+        before = dependencies(block)
+        positions: dict[Step, int] = {}
+        by_traits: dict[Hashable, Step] = {}
+        for position, step in enumerate(block):
+            for nested in step.blocks:
+                visit(nested, latest)
+            if not step.grouping:
+                continue
+            traits = tuple(_traits(step).values())
+            if other := by_traits.get(traits, latest[-1] if latest else None):
+                reason = _mismatch(step, other, options)
+                if not reason and other not in positions:
+                    reason = "they are not in the same loop body or branch"
+                reason = reason or _obstacle(block, before, positions[other], position, options)
+                reasons[step] = (
+                    f"not merged with the {_traits(other)['kind']} at {other.source}: {reason}"
+                )
+            positions[step], by_traits[traits] = position, step
+            latest.append(step)
+
+    for block in (program.push, program.run, program.fetch):
+        visit(block, [])
+    return reasons
+
+
+def _members(step: Step) -> tuple[Step, ...]:
+    return step.merged or (step,)
+
+
+def _traits(step: Step) -> dict[str, str]:
+    assert isinstance(step.op, Exchange)
+    op = step.op.members[0]
+    reduction = getattr(op, "reduction", None)
+    return {
+        "kind": op.kind,
+        "dtype": step.inputs[0].spec.dtype.name,
+        "grouping": str(op.grouping),
+        "reduction": reduction.value if reduction else "none",
+    }
+
+
+def _mismatch(step: Step, other: Step, options: Options) -> str | None:
+    own, others = _traits(step), _traits(other)
+    for trait, value in own.items():
+        if value != others[trait]:
+            return f"their {trait}s differ ({value} here, {others[trait]} there)"
+    if not options.merge:
+        return "merging is off"
+    if own["kind"] not in options.merge_kinds:
+        return f"{own['kind']} is not among the merge kinds"
+    if any(merge_class(_members(call)[0], options) is None for call in (step, other)):
+        return "merge_only leaves one of them out"
+    return None
+
+
+def _obstacle(
+    block: Block, before: list[set[int]], earlier: int, later: int, options: Options
+) -> str:
+    """Why two matching calls of one block are apart."""
+    pending, seen = [later], {later}
+    for position in pending:
+        if earlier in before[position]:
+            step = block[position]
+            through = f", through {step.op.label} at {step.source}" if position != later else ""
+            return f"it depends on that one{through}"
+        found = [p for p in before[position] if p > earlier and p not in seen]
+        seen.update(found)
+        pending += found
+
+    size = sum(map(whole_bytes, (*_members(block[earlier]), _members(block[later])[0])))
+    if size > options.merge_limit:
+        limit = byte_size(options.merge_limit)
+        return f"together they are {byte_size(size)}, over the merge limit of {limit}"
+    if options._contiguates:
+        return "it had to wait for a collective that runs between them"
+    between = block[earlier + 1]
+    setting = "the schedule is serial" if options.schedule == "serial" else "contiguate is off"
+    return f"{between.op.label} at {between.source} is written between them, and {setting}"

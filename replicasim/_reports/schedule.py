@@ -1,0 +1,106 @@
+"""A program's steps and their totals, as plain data."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from replicasim._compiler.pipeline import Compiled
+from replicasim._compiler.program import Block, Branch, Loop, Program, Step
+from replicasim._compiler.storage import View
+from replicasim._ir.grouping import Grouping
+from replicasim._reports.explain import explain
+from replicasim.ops.collectives._exchange import Exchange, Grouped
+
+Json = dict[str, Any]
+
+
+class Totals(NamedTuple):
+    """For one run on one replica. A branch counts as the costlier of its two sides."""
+
+    steps: int = 0
+    mpi_calls: int = 0
+    mpi_bytes: int = 0
+
+
+def totals(program: Program, block: Block) -> Totals:
+    steps = calls = nbytes = 0
+    for step in block:
+        own = program.mpi_calls(step)
+        nested = [totals(program, inner) for inner in step.blocks] or [Totals()]
+        times = step.op.count if isinstance(step.op, Loop) else 1
+        steps += 1 + times * max(inner.steps for inner in nested)
+        calls += len(own) + times * max(inner.mpi_calls for inner in nested)
+        nbytes += sum(call.nbytes for call in own) + times * max(
+            inner.mpi_bytes for inner in nested
+        )
+    return Totals(steps, calls, nbytes)
+
+
+def schedule(compiled: Compiled, explained: bool = False) -> Json:
+    """The JSON of `replicasim schedule`."""
+    program, unmerged = compiled.program, compiled.unmerged
+    reasons = explain(program) if explained else {}
+    before, after = totals(unmerged, unmerged.run), totals(program, program.run)
+    return {
+        "replicas": program.replicas,
+        "mpi_calls": after.mpi_calls,
+        "mpi_bytes": after.mpi_bytes,
+        "before_merging": before._asdict(),
+        "after_merging": after._asdict(),
+        "steps": list(describe_steps(program, program.run, reasons)),
+        "push_steps": list(describe_steps(program, program.push, reasons)),
+        "fetch_steps": list(describe_steps(program, program.fetch, reasons)),
+    }
+
+
+def describe_steps(
+    program: Program,
+    block: Block,
+    reasons: dict[Step, str],
+    depth: int = 0,
+    times: int = 1,
+    branch: str | None = None,
+) -> Iterator[Json]:
+    """An entry for each step. Those in a loop or branch follow it, one level deeper."""
+    for step in block:
+        entry = _describe(step) | {"depth": depth, "times": times, "branch": branch}
+        calls = program.mpi_calls(step)
+        entry |= {"mpi_calls": len(calls), "mpi_bytes": sum(call.nbytes for call in calls)}
+        entry["members"] = [_describe(member) for member in step.merged]
+        if step in reasons:
+            entry["not_merged"] = reasons[step]
+        if isinstance(step.op, Loop):
+            yield entry | {"count": step.op.count}
+            inside = times * step.op.count
+            yield from describe_steps(program, step.blocks[0], reasons, depth + 1, inside)
+        else:
+            yield entry
+        if isinstance(step.op, Branch):
+            for side, inner in zip(("then", "else"), step.blocks, strict=True):
+                yield from describe_steps(program, inner, reasons, depth + 1, times, side)
+
+
+def _describe(step: Step) -> Json:
+    op = step.op
+    reduction = getattr(op.members[0], "reduction", None) if isinstance(op, Exchange) else None
+    return {
+        "op": op.label,
+        "inputs": [_tensor(view) for view in step.inputs],
+        "outputs": [_tensor(view) for view in step.outputs],
+        "bytes": max(sum(view.spec.nbytes for view in side) for side in (step.inputs, step.outputs))
+        if isinstance(op, Exchange) or not step.outputs
+        else sum(view.spec.nbytes for view in step.outputs),
+        "grouping": describe_grouping(op.grouping) if isinstance(op, Grouped) else None,
+        "reduction": reduction and reduction.value,
+        "reordered": getattr(op, "reorder", None) is not None,
+        "file": step.source.file,
+        "line": step.source.line,
+    }
+
+
+def _tensor(view: View) -> Json:
+    return {"name": view.name, "shape": list(view.spec.shape), "dtype": view.spec.dtype.name}
+
+
+def describe_grouping(grouping: Grouping) -> Json:
+    described = {"stride": grouping.stride, "size": grouping.size, "text": str(grouping)}
+    return described | ({"assignment": list(grouping.table)} if grouping.table else {})
