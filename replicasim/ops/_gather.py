@@ -4,7 +4,6 @@ import math
 import operator
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -142,8 +141,9 @@ class JoinGroupIndices(Op):
 
     def compute(self, indices: Array) -> Array:
         starts = np.arange(len(indices)) * self.extent
-        joined = (indices.T.astype(np.int64) + starts).T
-        return np.where((indices >= 0) & (indices < self.extent), joined, -1)
+        joined: Array = (indices.T.astype(np.int64) + starts).T
+        joined[(indices < 0) | (indices >= self.extent)] = -1
+        return joined
 
 
 class Onehot(Op):
@@ -160,8 +160,9 @@ class Onehot(Op):
         if values.nelms != 2:
             raise ProgramError("the values must be two: off, then on.")
 
-    def is_on(self, indices: Array) -> Any:
-        return np.moveaxis(indices[..., None] == np.arange(self.classes), -1, self.axis)
+    def is_on(self, indices: Array) -> Array:
+        by_class: Array = indices[..., None] == np.arange(self.classes)
+        return np.moveaxis(by_class, -1, self.axis)
 
     def compute(self, indices: Array, values: Array) -> Array:
         off, on = values.flat
