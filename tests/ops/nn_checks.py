@@ -1,0 +1,49 @@
+"""What the tests of the network and indexing ops share."""
+
+import numpy as np
+import pytest
+
+import replicasim as rs
+from replicasim.errors import ProgramError
+from tests.harness import evaluate
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape)
+
+
+def zeros(*shape, dtype=rs.float32):
+    return rs.constant(np.zeros(shape, dtype.as_numpy()), dtype)
+
+
+def ints(*shape):
+    return zeros(*shape, dtype=rs.int32)
+
+
+def assert_matches(found, expected, tolerance=1e-9):
+    np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance, strict=True)
+
+
+def assert_rounds_once(fn, *arrays):
+    """`fn` of float16 inputs gives what it does in float32, rounded."""
+    halves = [a.astype(np.float16) if a.dtype.kind == "f" else a for a in arrays]
+    singles = [a.astype(np.float32) if a.dtype.kind == "f" else a for a in halves]
+    expected = evaluate(fn, *singles).astype(np.float16)
+    np.testing.assert_array_equal(evaluate(fn, *halves), expected, strict=True)
+
+
+def _naming_the_line_and_shapes(phrase):
+    return pytest.raises(ProgramError, match=rf"test_\w+\.py:\d+: \w+\(.*\(.*\).*\): .*{phrase}")
+
+
+def assert_refused(build, phrase):
+    with rs.Ir().main_graph, _naming_the_line_and_shapes(phrase):
+        build()
+
+
+def assert_refused_late(build, phrase):
+    ir = rs.Ir()
+    with ir.main_graph:
+        build()
+    with _naming_the_line_and_shapes(phrase):
+        rs.Session(ir)
