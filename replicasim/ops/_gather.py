@@ -165,8 +165,7 @@ class Onehot(Op):
         return np.moveaxis(by_class, -1, self.axis)
 
     def compute(self, indices: Array, values: Array) -> Array:
-        off, on = values.flat
-        return np.where(self.is_on(indices), on, off)
+        return values.take(self.is_on(indices).astype(np.intp))
 
     def grad(self, g: Tensor, y: Tensor, indices: Tensor, values: Tensor) -> tuple[None, Tensor]:
         return None, apply(OnehotGrad(self, values.shape), g=g, indices=indices)
