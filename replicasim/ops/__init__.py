@@ -21,6 +21,7 @@ from replicasim.ops._reductions import *
 from replicasim.ops._remote import *
 from replicasim.ops._repeat import *
 from replicasim.ops._resampling import *
+from replicasim.ops._roi_align import *
 from replicasim.ops._row_reductions import *
 from replicasim.ops._scaled import *
 from replicasim.ops._scatter import *
