@@ -130,7 +130,10 @@ class _Backward:
         filled = [
             summed([], t.spec) if g is None else g for t, g in zip(results, gradients, strict=True)
         ]
-        found = op.grad(*filled, *results, *inputs)
+        try:
+            found = op.grad(*filled, *results, *inputs)
+        except ProgramError as cause:
+            raise op_error(op.label, cause, node.inputs, node.source) from None
         return [found] if found is None or isinstance(found, Tensor) else found
 
     def _total(self, t: Tensor) -> Tensor:
