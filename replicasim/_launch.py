@@ -2,6 +2,8 @@
 
 import os
 from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 # The variables that give a rank and the rank count: Open MPI's; MPICH's and Slurm's PMI-2; and
@@ -18,8 +20,12 @@ class Launched(NamedTuple):
     size: int
 
 
+@cache
 def launched() -> Launched | None:
     """This process's place in an MPI job, or None if no launcher started it."""
+    # A rank's child inherits its variables, but not its line to the launcher.
+    if "PMI_FD" in os.environ and not Path("/dev/fd", os.environ["PMI_FD"]).is_socket():
+        return None
     for rank, size in _RANK_VARIABLES:
         if rank in os.environ and size in os.environ:
             return Launched(int(os.environ[rank]), int(os.environ[size]))

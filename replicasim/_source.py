@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import traceback
 from types import FrameType
 from typing import NamedTuple
 
@@ -28,3 +29,16 @@ def user_line() -> Source:
     while frame.f_back and is_internal(frame.f_code.co_filename):
         frame = frame.f_back
     return Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+def users_traceback(error: BaseException) -> str:
+    """A traceback without our own frames, unless they hold a fault of ours."""
+    report = traceback.TracebackException.from_exception(error)
+    part: traceback.TracebackException | None = report
+    while part:
+        last = part.stack[-1] if part.stack else None
+        ours = last and is_internal(last.filename) and not (last.line or "").startswith("raise")
+        if not ours or isinstance(error, KeyboardInterrupt | SyntaxError):
+            part.stack[:] = [frame for frame in part.stack if not is_internal(frame.filename)]
+        part = part.__cause__ or part.__context__
+    return "".join(report.format())

@@ -11,7 +11,7 @@ from replicasim import _launch
 from replicasim._cli.flags import apply_flags, compile_flags, replicas_flag
 from replicasim._cli.script import Script, script_arguments, script_command, show_users_traceback
 from replicasim._compiler.options import Options
-from replicasim._runtime import launcher, start
+from replicasim._runtime import ending, launcher, start
 from replicasim._words import counted
 
 
@@ -61,6 +61,7 @@ def run(model: str, args: tuple[str, ...], spmd: bool, **flags: Any) -> int:
     if job and spmd:
         script.read()
         start.lockstep()
+        ending.abort_on_exceptions()
     return start.host_job(run_script) if job and not spmd else run_script()
 
 

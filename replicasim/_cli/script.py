@@ -2,9 +2,7 @@
 
 import builtins
 import os
-import signal
 import sys
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
@@ -15,7 +13,8 @@ import click
 
 from replicasim import _launch, compat
 from replicasim._cli.flags import stacked
-from replicasim._source import is_internal
+from replicasim._runtime.ending import INTERRUPTED
+from replicasim._source import users_traceback
 from replicasim.errors import LaunchError, ReplicaLostError
 
 script_arguments = stacked(
@@ -79,27 +78,16 @@ class Script:
             return 1
         except (Exception, KeyboardInterrupt) as error:
             sys.excepthook(type(error), error, error.__traceback__)
-            return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+            return INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
         return 0
 
 
 def show_users_traceback(
     kind: type[BaseException], error: BaseException, frames: TracebackType | None
 ) -> None:
-    """An exception hook that leaves our own frames out, unless they hold a fault of ours."""
+    """An exception hook that shows what the user can act on."""
     sys.stdout.flush()
     if isinstance(error, LaunchError | ReplicaLostError):
         click.echo(f"Error: {error}", err=True)
         return
-    report = traceback.TracebackException(kind, error, frames)
-    part: traceback.TracebackException | None = report
-    while part:
-        last = part.stack[-1] if part.stack else None
-        ours = last and is_internal(last.filename) and last.filename != __file__
-        intended = isinstance(error, KeyboardInterrupt) or (
-            last and (last.line or "").startswith("raise")
-        )
-        if intended or not ours:
-            part.stack[:] = [frame for frame in part.stack if not is_internal(frame.filename)]
-        part = part.__cause__ or part.__context__
-    sys.stderr.write("".join(report.format()))
+    sys.stderr.write(users_traceback(error))

@@ -8,7 +8,8 @@ from typing import NoReturn
 from mpi4py import MPI
 
 from replicasim._runtime.crew import Crew
-from replicasim._runtime.mpi import MpiChannel, abort, new_worker
+from replicasim._runtime.ending import INTERRUPTED, abort
+from replicasim._runtime.mpi import MpiChannel, new_worker
 from replicasim._runtime.watchdog import TICK_SECONDS, Watchdog, status_of
 
 
@@ -17,7 +18,7 @@ class JobCrew(Crew):
 
     def _broken_off(self, error: BaseException) -> NoReturn:
         if isinstance(error, KeyboardInterrupt):
-            abort(128 + signal.SIGINT, "interrupted.")
+            abort(INTERRUPTED, "interrupted.")
         traceback.print_exception(error)
         abort(1)
 

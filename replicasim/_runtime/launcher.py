@@ -6,7 +6,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import time
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -126,13 +125,3 @@ def join_job() -> None:
             f"{found.vendor} ({found.path}). Start it with:\n"
             f"  {relaunch_command(job.size, found.mpiexec)}"
         )
-
-
-def wait_for_turn() -> None:
-    """Before reporting a fault that may have struck every rank, let lower ranks report it first.
-
-    The first rank to leave ends the job, so the report appears once.
-    """
-    job = _launch.launched()
-    if job and job.rank:
-        time.sleep(1.5 + 1.5 * job.rank / job.size)

@@ -5,13 +5,10 @@ Importing this module starts MPI.
 
 import atexit
 import math
-import sys
 import time
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import TracebackType
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,10 +17,9 @@ from replicasim._arrays import Array
 from replicasim._compiler.fingerprint import digest, first_difference, outline
 from replicasim._compiler.program import Program
 from replicasim._runtime.crew import Crew, Errand, Loaded, Reports
+from replicasim._runtime.ending import INTERRUPTED, abort
 from replicasim._runtime.job import Job
-from replicasim._runtime.launcher import wait_for_turn
-from replicasim._runtime.mpi import abort
-from replicasim._source import user_line
+from replicasim._source import user_line, users_traceback
 from replicasim._words import replica_list
 from replicasim.errors import ProgramError
 
@@ -57,8 +53,6 @@ class Lockstep(Crew):
         self._job = Job()
         self.size = self._job.size
         self._timeout = math.inf
-        self._report = sys.excepthook
-        sys.excepthook = self._crash
         atexit.register(self._finish)
 
     def load(self, program: Program) -> Loaded:
@@ -71,7 +65,7 @@ class Lockstep(Crew):
         return Loaded(self._lead(lambda crew: crew.load(program).handle), program)
 
     def close(self, loaded: Loaded, cause: BaseException | None = None) -> None:
-        why = f" after {traceback.format_exception_only(cause)[-1].strip()}" if cause else ""
+        why = f", because of:\n{users_traceback(cause).rstrip()}" if cause else ""
         self._match("close", loaded.handle, remark=why)
         self._lead(lambda crew: crew.close(loaded))
 
@@ -108,7 +102,7 @@ class Lockstep(Crew):
     def _match(self, name: str, handle: int, payload: Any = None, remark: str = "") -> list[Any]:
         """End the job unless all ranks intend the same. Rank 0 gets their payloads."""
         job = self._job
-        where = remark if name == "exit" else f" at {user_line()}{remark}"
+        where = "" if name == "exit" else f" at {user_line()}{remark}"
         own = _Intent(name, handle, where, payload)
         if job.rank:
             job.channels[0].send_object(own)
@@ -135,7 +129,7 @@ class Lockstep(Crew):
                 while job.worker.serve(job.channels[0]):
                     pass
             except KeyboardInterrupt:
-                abort(130)
+                abort(INTERRUPTED)
             outcome = job.channels[0].receive_object()
         if isinstance(outcome, Exception):
             raise outcome
@@ -159,14 +153,6 @@ class Lockstep(Crew):
             yield
         finally:
             self._job.crew.errand = None
-
-    def _crash(
-        self, kind: type[BaseException], error: BaseException, frames: TracebackType | None
-    ) -> None:
-        """End the job over an exception in the script."""
-        wait_for_turn()
-        self._report(kind, error, frames)
-        abort(130 if kind is KeyboardInterrupt else 1)
 
     def _finish(self) -> None:
         self._share(self._match("exit", -1))

@@ -1,11 +1,12 @@
 """This process as a rank of an MPI job. Importing this module starts MPI."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NoReturn
+from pathlib import Path
 
 import psutil
 from mpi4py import MPI
@@ -66,7 +67,17 @@ class MpiChannel(Channel):
 
 def new_worker(world: MPI.Intracomm) -> Worker:
     """This rank's worker. All ranks call this together."""
-    return Worker(world.rank, partial(open_groups, world), close_groups, _share_of_cores(world))
+    threads = _share_of_cores(world)
+    _unlink_shared_memory()
+    return Worker(world.rank, partial(open_groups, world), close_groups, threads)
+
+
+def _unlink_shared_memory() -> None:
+    """MPICH leaves its segment behind if it is killed. By now all ranks here have mapped it."""
+    if sys.platform == "linux":
+        maps = Path("/proc/self/maps").read_text(errors="replace")
+        for segment in re.findall(r"/dev/shm/mpich_shm_\w+$", maps, re.MULTILINE):
+            Path(segment).unlink(missing_ok=True)
 
 
 def _share_of_cores(world: MPI.Intracomm) -> int:
@@ -79,14 +90,3 @@ def _share_of_cores(world: MPI.Intracomm) -> int:
     finally:
         machine.Free()
     return max(1, min(len(own), len(set().union(*neighbours)) // len(neighbours)))
-
-
-def abort(code: int, message: str = "") -> NoReturn:
-    """End every rank of the job."""
-    if message:
-        print(f"replicasim: {message}", file=sys.stderr)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    # A launcher ends the job when a rank leaves without finalising. MPI_Abort would too, but with
-    # a banner, and before the output above has been passed on.
-    os._exit(code)

@@ -7,9 +7,10 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import IO, NoReturn
 
 import psutil
 
@@ -23,6 +24,7 @@ from replicasim.errors import LaunchError, ReplicaLostError
 # Starting fails if no further rank reports for this long.
 _START_SECONDS = 300
 _LEAVE_SECONDS = 10
+_CLEAR_UP_SECONDS = 3
 
 
 class Pool(Crew):
@@ -42,6 +44,7 @@ class Pool(Crew):
         with (
             tempfile.TemporaryDirectory(prefix="replicasim-") as folder,
             socket.socket(socket.AF_UNIX) as listener,
+            tempfile.TemporaryFile("w+", errors="replace") as log,
         ):
             address = str(Path(folder, "host"))
             listener.bind(address)
@@ -52,16 +55,18 @@ class Pool(Crew):
                 [*launcher.library().local_command(size), *rank_main],
                 env=_environment(size),
                 stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
                 # Ctrl-C is for the host alone: between commands, it must not cost a session.
                 start_new_session=True,
             )
             try:
-                self._admit(listener, size)
+                self._admit(listener, size, log)
             except BaseException:
                 self._kill("")
                 raise
 
-    def _admit(self, listener: socket.socket, size: int) -> None:
+    def _admit(self, listener: socket.socket, size: int, log: IO[str]) -> None:
         deadline = time.monotonic() + _START_SECONDS
         while len(self._sockets) < 2 * size:
             try:
@@ -69,11 +74,12 @@ class Pool(Crew):
             except TimeoutError:
                 if self._launcher.poll() is None and time.monotonic() < deadline:
                     continue
+                log.seek(0)
                 raise LaunchError(
-                    f"{launcher.library().mpiexec} could not start {size} ranks. "
-                    "Its own messages, if any, are on standard error."
+                    f"{launcher.library().mpiexec} could not start {size} ranks:\n{log.read(4000)}"
                 ) from None
             channel.connection.settimeout(None)
+            socket.send_fds(channel.connection, [b"."], [1, 2])
             role, rank, pid = channel.receive_object()
             self._sockets[role, rank], self._ranks[rank] = channel, psutil.Process(pid)
             deadline = time.monotonic() + _START_SECONDS
@@ -121,17 +127,25 @@ class Pool(Crew):
             # The launcher kills the other ranks when one dies, so the first is not always known.
             some = replica_list(dead) if 0 < len(dead) < len(self._ranks) else "a replica"
             self.lost = reason or f"{some} died."
-            processes = list(self._ranks.values())
-            if self._launcher.poll() is None:
-                with suppress(psutil.Error):
-                    processes = (
-                        psutil.Process(self._launcher.pid).children(recursive=True) + processes
-                    )
-                self._launcher.kill()
-            for process in processes:
-                with suppress(psutil.Error):
-                    process.kill()
+            job = []
+            with suppress(psutil.Error):
+                if self._launcher.poll() is None:
+                    job = psutil.Process(self._launcher.pid).children(recursive=True)
+            # The ranks go first, so that the launcher sees it and clears up after them.
+            _kill_all(self._ranks.values())
+            if not self._ranks:
+                self._launcher.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self._launcher.wait(_CLEAR_UP_SECONDS)
+            _kill_all(job)
+            self._launcher.kill()
             self._launcher.wait()
+
+
+def _kill_all(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
 
 
 def _is_running(process: psutil.Process) -> bool:

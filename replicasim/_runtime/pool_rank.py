@@ -8,7 +8,8 @@ import threading
 from mpi4py import MPI
 
 from replicasim._runtime.channel import SocketChannel
-from replicasim._runtime.mpi import abort, new_worker
+from replicasim._runtime.ending import abort
+from replicasim._runtime.mpi import new_worker
 from replicasim._runtime.watchdog import status_of
 from replicasim._runtime.worker import Worker
 
@@ -27,6 +28,10 @@ def main(address: str) -> None:
 def _connect(address: str, role: str, worker: Worker) -> SocketChannel:
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(address)
+    # What kernels print goes where the host's output does, while the launcher's goes to a log.
+    for target, received in enumerate(socket.recv_fds(connection, 1, 2)[1], start=1):
+        os.dup2(received, target)
+        os.close(received)
     channel = SocketChannel(connection)
     channel.send_object((role, worker.rank, os.getpid()))
     return channel

@@ -3,16 +3,17 @@
 import atexit
 import os
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
 import psutil
 
 from replicasim import _launch
+from replicasim._compiler.options import Options
 from replicasim._compiler.program import Program
-from replicasim._runtime import launcher
+from replicasim._runtime import ending, launcher
 from replicasim._runtime.crew import Crew
 from replicasim._runtime.mailbox import Mailbox
 from replicasim._runtime.pool import Pool
@@ -45,13 +46,26 @@ def crew_for(program: Program) -> Crew:
     if program.replicas == 1:
         return Crew(worker=Worker())
     if _launch.launched():
-        return _job_crew or lockstep()
+        with _reaching_first_session(max(program.options.timeout, Options.timeout)):
+            return _job_crew or lockstep()
     mailboxes = [
         Mailbox(slots, program.host_transfers) for slots in (program.inputs, program.outputs)
     ]
     memory = program.memory.persistent_bytes + program.memory.temporary_bytes
     _check_memory(program.replicas, memory + 2 * sum(mailbox.nbytes for mailbox in mailboxes))
     return _pool_for(program.replicas)
+
+
+@contextmanager
+def _reaching_first_session(timeout: float) -> Iterator[None]:
+    """MPI starts only once every rank asks for it, and cannot tell if one has already left."""
+    message = f"timed out after {timeout:g} s: not every rank has reached its first Session."
+    timer = threading.Timer(min(timeout, threading.TIMEOUT_MAX), ending.abort, [1, message])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @cache
@@ -130,3 +144,7 @@ def _forget_pools() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_pools)
+
+# From the import on, since a rank that fails before its first session would hang the others.
+if _launch.launched():
+    ending.abort_on_exceptions()

@@ -1,0 +1,48 @@
+"""Ending every rank of a job from one of them, with the cause reported once."""
+
+import os
+import signal
+import sys
+import time
+from types import TracebackType
+from typing import NoReturn
+
+from replicasim import _launch
+
+INTERRUPTED = 128 + signal.SIGINT
+
+
+def abort(code: int, message: str = "") -> NoReturn:
+    """End the job. This works from any thread, and before MPI has started."""
+    try:
+        if message:
+            print(f"replicasim: {message}", file=sys.stderr)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        # A launcher stops passing output on as soon as it hears of an abort.
+        time.sleep(0.1)
+        mpi = sys.modules.get("mpi4py.MPI")
+        if "PMI_FD" in os.environ:
+            # MPI_Abort, in the launcher's own protocol. A plain exit before MPI_Init would leave
+            # the other ranks waiting in theirs for ever.
+            os.write(int(os.environ["PMI_FD"]), f"cmd=abort exitcode={code}\n".encode())
+            time.sleep(1)
+        elif mpi and mpi.Is_initialized() and not mpi.Is_finalized():
+            mpi.COMM_WORLD.Abort(code)
+    finally:
+        os._exit(code)
+
+
+def abort_on_exceptions() -> None:
+    """Make an exception that escapes the script on any rank end them all."""
+    report = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+        # It may have struck every rank. The first to report ends the job, so lower ranks go first.
+        job = _launch.launched()
+        if job and job.rank:
+            time.sleep(1.5 + 1.5 * job.rank / job.size)
+        report(kind, error, frames)
+        abort(INTERRUPTED if kind is KeyboardInterrupt else 1)
+
+    sys.excepthook = hook
