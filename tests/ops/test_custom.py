@@ -8,6 +8,7 @@ import pytest
 
 import replicasim as rs
 from replicasim import ops
+from replicasim._checks import check
 from replicasim.errors import KernelError, ProgramError
 from tests.harness import check_gradients, evaluate, gradients, store
 from tests.ops.image_checks import refused_at_the_call, tensor
@@ -93,6 +94,15 @@ def test_only_a_deterministic_op_may_be_dropped():
 
     evaluate(build, X)
     assert calls == [0, 2]
+
+
+@pytest.mark.parametrize(("deterministic", "suspects"), [(True, []), (False, ["w"])])
+def test_results_may_differ_between_replicas_unless_declared_deterministic(deterministic, suspects):
+    ir = rs.Ir(2)
+    with ir.main_graph:
+        w = rs.variable(X, name="w")
+        ops.add_(w, ops.custom_op(np.sin, deterministic=deterministic)(w))
+    assert [finding.tensor for finding in check(ir)] == suspects
 
 
 @pytest.mark.parametrize(
