@@ -11,7 +11,7 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.tensor import Tensor
 from replicasim.ops._elementwise import Elementwise
 from replicasim.ops._fused import FusedGradient
-from replicasim.ops._passes import bind_masked, blocks, into
+from replicasim.ops._passes import bind_clip, bind_masked, blocks, into
 
 __all__ = ["gelu", "gelu_", "geluerf", "geluerf_", "relu", "relu_", "swish", "swish_", "tanh"]
 
@@ -27,7 +27,8 @@ class Activation(Elementwise):
 
 class Relu(Activation):
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
-        yield into(out, np.maximum, x, 0)
+        # Against a scalar, clip has the faster loop, and maximum is the cheaper call.
+        yield bind_clip(out, x, 0, math.inf) if x.size > 2048 else into(out, np.maximum, x, 0)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(ReluGrad(), g=g, y=y)

@@ -88,7 +88,7 @@ class Pow(Numeric):
     def bind(self, replica: Replica, out: Array, x: Array, e: Array) -> Iterable[Call]:
         if out.dtype.kind == "i":
             return [partial(_integer_power, out, x, e)]
-        return [partial(np.power, x, e, out=out)]
+        return [partial(_power, out, x, e)]
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor, e: Tensor) -> Pair:
         # The textbook forms give 0 * inf where the exponent or the base is 0; the limit is 0.
@@ -98,6 +98,17 @@ class Pow(Numeric):
             return sum_to(g * slope, x.shape), None
         growth = y * ops.log(ops.where(ops.equal(x, zero), one, x))
         return sum_to(g * slope, x.shape), sum_to(g * growth, e.shape)
+
+
+def _power(out: Array, x: Array, e: Array) -> None:
+    # Losses square and hand-written GELUs cube, which products do far faster than NumPy's power.
+    exponent = e.item() if e.size == 1 else None
+    if exponent == 2:
+        np.square(x, out=out)
+    elif exponent == 3:
+        np.multiply(np.square(x, out=out), x, out=out)
+    else:
+        np.power(x, e, out=out)
 
 
 def _integer_power(out: Array, x: Array, e: Array) -> None:

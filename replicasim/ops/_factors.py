@@ -29,7 +29,7 @@ def as_number(name: str, value: object) -> float:
 def held(number: float, dtype: np.dtype[Any]) -> Array:
     """A number as a kernel in this dtype uses it: truncated for integers, else as float32."""
     with np.errstate(all="ignore"):
-        return np.array(number, None if dtype.kind in "iu" else np.float32).astype(dtype)
+        return np.array(number).astype(np.int64 if dtype.kind in "iu" else np.float32).astype(dtype)
 
 
 def split_factors(**given: object) -> tuple[Factors, dict[str, Tensor]]:

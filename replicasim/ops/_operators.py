@@ -15,7 +15,7 @@ from replicasim.ops._slicing import Slice
 
 _BINARY = ("add", "add_", "sub", "mul", "div", "fmod", "matmul", "logical_and", "logical_or")
 _PLAIN = (
-    *("pow", "negate", "logical_not", "ipu_copy"),
+    *("negate", "logical_not", "ipu_copy"),
     *("transpose", "transpose_", "reshape", "reshape_", "flatten", "flatten_", "detach", "detach_"),
 )
 
@@ -40,8 +40,16 @@ def _reflected(name: str, t: Tensor, other: Any) -> Tensor:
     return _plain(name, _operand(other, t.dtype), t)
 
 
+def _power_operand(t: Tensor, value: Any) -> Tensor:
+    return _operand(value, t.dtype if t.dtype.is_floating_point else None)
+
+
+def _pow(t: Tensor, exponent: Any) -> Tensor:
+    return ops.pow(t, _power_operand(t, exponent))
+
+
 def _reflected_pow(t: Tensor, base: Any) -> Tensor:
-    return ops.pow(_operand(base, t.dtype if t.dtype.is_floating_point else None), t)
+    return ops.pow(_power_operand(t, base), t)
 
 
 def _diag(t: Tensor) -> Tensor:
@@ -90,4 +98,4 @@ def _basic_index(t: Tensor, keys: tuple[Any, ...]) -> Tensor:
 METHODS.update({name: partial(_plain, name) for name in _PLAIN})
 METHODS.update({name: partial(_binary, name) for name in _BINARY})
 METHODS.update({f"reflected {name}": partial(_reflected, name) for name in _BINARY})
-METHODS.update({"reflected pow": _reflected_pow, "diag": _diag, "index": _index})
+METHODS.update({"pow": _pow, "reflected pow": _reflected_pow, "diag": _diag, "index": _index})

@@ -35,6 +35,10 @@ def blocks(replica: Replica, arrays: list[Array], *spare: DTypeLike) -> Iterator
         yield pieces + [x[: size - start] for x in scratch]
 
 
+def bind_clip(out: Array, x: Array, low: float, high: float) -> Call:
+    return partial(x.clip, np.array(low, x.dtype), np.array(high, x.dtype), out)
+
+
 def bits(x: Array) -> Array:
     """The elements of `x`, of at most 8 bytes each, seen as unsigned integers."""
     return x.view(f"u{x.itemsize}")

@@ -60,7 +60,7 @@ class Reduction(Op):
         return TensorSpec(self.kept(x.shape) if self.keepdims else dropped, x.dtype)
 
     def bind_reduce(self, ufunc: np.ufunc, out: Array, x: Array) -> Call:
-        return partial(ufunc.reduce, x, self.axes, out.dtype, out, self.keepdims)
+        return partial(ufunc.reduce, x, self.axes, out.dtype, out, keepdims=self.keepdims)
 
 
 class Sum(Reduction):
@@ -91,8 +91,8 @@ class MeanGrad(BroadcastTo):
     def bind(self, replica: Replica, out: Array, g: Array) -> Iterable[Call]:
         return _bind_share(replica, out, g, self.count)
 
-    def grad(self, gg: Tensor, y: Tensor, g: Tensor) -> Tensor:
-        return apply(MeanGrad(g.shape, self.count), g=super().grad(gg, y, g))
+    def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return apply(MeanGrad(x.shape, self.count), g=super().grad(g, y, x))
 
 
 def _bind_share(replica: Replica, out: Array, total: Array, count: int) -> Iterable[Call]:

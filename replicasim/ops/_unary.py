@@ -14,7 +14,7 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec, as_dtype
 from replicasim._ir.tensor import Tensor
 from replicasim.ops._elementwise import Elementwise, Numeric, Real
-from replicasim.ops._passes import into
+from replicasim.ops._passes import bind_clip, into
 
 __all__ = [
     "abs",
@@ -114,8 +114,7 @@ class Clip(Real):
     high: float
 
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
-        yield into(out, np.maximum, x, self.low)
-        yield into(out, np.minimum, out, self.high)
+        yield bind_clip(out, x, self.low, self.high)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(ClipGrad(self.low, self.high), g=g, y=y)
