@@ -6,6 +6,7 @@ first full-shaped input. Everything else is linear.
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from math import prod
 
 from replicasim._compiler.emitter import Value
 from replicasim._compiler.program import Program, Step, walk
@@ -15,7 +16,6 @@ from replicasim._ir.spec import TensorSpec
 from replicasim._tiles import (
     FLOOR_BYTES,
     SMALL_TENSOR,
-    Target,
     TileMapping,
     concatenate,
     linear,
@@ -25,6 +25,9 @@ from replicasim.ops._remote import RemoteLoad
 from replicasim.ops._slicing import Concat, Slice
 from replicasim.ops.collectives._gather import AllGather
 from replicasim.ops.collectives._reduce import AllReduce
+
+# An input, and the mapping that is wanted for it.
+Request = tuple[View, TileMapping]
 
 
 def keeps_positions(op: Op) -> bool:
@@ -55,7 +58,7 @@ class Layouts:
         self._next_tile: Counter[int] = Counter()
 
         steps = list(walk(program.steps))
-        wishes = _unwind(steps, self.target)
+        wishes = _unwind([(step, list(self._requests(step))) for step in steps])
         for slot in program.variables:
             self._create(slot.view.buffer, wishes.get(slot.view.buffer))
         for step in steps:
@@ -97,16 +100,27 @@ class Layouts:
     def _has(self, buffer: Buffer) -> bool:
         return buffer in self._mappings or buffer in self._origins
 
+    def _requests(self, step: Step) -> Iterator[Request]:
+        for index, x in enumerate(step.inputs):
+            if wanted := step.op.layout(index, x.spec, self.target, 0):
+                yield x, self._on_next_tiles(wanted, x.buffer)
+
     def _create(self, buffer: Buffer, wish: TileMapping | None) -> None:
         if self._has(buffer):
             return
-        mapping, ipu = self._fitted(wish, buffer.spec), buffer.placement.ipu
-        # Big tensors fill most tiles anyway, and share cached figures if all start on tile 0.
-        if buffer.spec.nelms <= SMALL_TENSOR and buffer.lifetime is not Lifetime.REMOTE:
-            mapping = mapping._shifted(self._next_tile[ipu])
-            # A shard's real place comes from its reorder.
-            self._next_tile[ipu] += 0 if buffer.spec.meta_shape else mapping.tiles_used
+        mapping = self._fitted(wish, buffer.spec)
+        # A shard's real place comes from its reorder.
+        if not (wish or buffer.spec.meta_shape or buffer.lifetime is Lifetime.REMOTE):
+            mapping = self._on_next_tiles(mapping, buffer)
         self._mappings[buffer] = mapping
+
+    def _on_next_tiles(self, mapping: TileMapping, buffer: Buffer) -> TileMapping:
+        # Big tensors fill most tiles anyway, and share cached figures if all start on tile 0.
+        if prod(mapping.shape) > SMALL_TENSOR:
+            return mapping
+        first = self._next_tile[buffer.placement.ipu]
+        self._next_tile[buffer.placement.ipu] += mapping.tiles_used
+        return mapping._shifted(first)
 
     def _fitted(self, mapping: TileMapping | None, spec: TensorSpec) -> TileMapping:
         """The mapping, unless there is none or it spreads a tensor that belongs on one tile."""
@@ -131,31 +145,29 @@ def _followed_inputs(step: Step, out: View) -> Sequence[View]:
     return ()
 
 
-def _unwind(steps: Sequence[Step], target: Target) -> dict[Buffer, TileMapping]:
+def _unwind(steps: Sequence[tuple[Step, list[Request]]]) -> dict[Buffer, TileMapping]:
     """For each buffer, the layout that suits the first of its consumers that cares."""
     wishes: dict[Buffer, TileMapping] = {}
     # Twice, since loops and runs repeat: optimiser state reaches its weight's matmul a step later.
     for _ in range(2):
-        for step in reversed(steps):
-            for view, wanted in reversed(list(_wanted_inputs(step, wishes, target))):
-                if wanted and (wish := _undone(view, wanted)):
+        for step, own in reversed(steps):
+            for view, wanted in reversed([*own, *_passed_back(step, wishes)]):
+                if wish := _undone(view, wanted):
                     wishes[view.buffer] = wish
     return wishes
 
 
-def _wanted_inputs(
-    step: Step, wishes: Mapping[Buffer, TileMapping], target: Target
-) -> Iterator[tuple[View, TileMapping | None]]:
+def _passed_back(step: Step, wishes: Mapping[Buffer, TileMapping]) -> Iterator[Request]:
+    """What a step's inputs must be for its results to come out as wished."""
     op = step.op
-    for index, x in enumerate(step.inputs):
-        yield x, op.layout(index, x.spec, target, 0)
     for out in step.outputs:
         if out.buffer not in wishes or not (wanted := _through(out, wishes[out.buffer])):
             continue
         if isinstance(op, Concat):
             windows = op.windows([x.spec.shape for x in step.inputs])
             for x, window in zip(step.inputs, windows, strict=True):
-                yield x, window.view(wanted)
+                if part := window.view(wanted):
+                    yield x, part
         elif keeps_positions(op):
             for x in step.inputs:
                 alike = (x.spec.shape, x.spec.dtype) == (out.spec.shape, out.spec.dtype)

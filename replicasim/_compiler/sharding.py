@@ -112,7 +112,7 @@ def _members(
 ) -> dict[Hashable, _Members]:
     found: defaultdict[Hashable, _Members] = defaultdict(_Members)
     for slot in program.variables:
-        if variable := sharded.get(slot.name):
+        if (variable := sharded.get(slot.name)) is not None:
             members = found[tracer.group_of(slot.view)]
             members.views.append(slot.view)
             if variable._remote:
