@@ -9,6 +9,7 @@ from replicasim import _launch
 from replicasim._cli.groups import groups
 from replicasim._cli.run import run
 from replicasim._cli.schedule import schedule
+from replicasim._cli.tiles import tiles
 from replicasim.errors import LaunchError
 
 
@@ -28,6 +29,7 @@ for command in (
     run,
     schedule,
     groups,
+    tiles,
 ):
     cli.add_command(command)
 
