@@ -125,7 +125,7 @@ class _Padding:
         if version not in self._padded and not view.spec.meta_shape:
             return _Fill.VARIES
         views = step.outputs + step.inputs
-        question = repr(step.op), given, views.index(view), *(v.spec.dtype for v in views)
+        question = step.op, given, views.index(view), *(v.spec.dtype for v in views)
         if question not in self._answers:
             self._answers[question] = self._ask(step, view, given)
         return self._answers[question]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from replicasim._arrays import Array, from_torch
+from replicasim._compiler.accumulators import local_accumulators
 from replicasim._compiler.program import Program, VariableSlot
 from replicasim._ir.ir import Ir
 from replicasim._ir.variables import Variable
@@ -27,6 +28,7 @@ class HostVariables:
         by_name = {variable.name: variable for variable in ir.main_graph.variables}
         self._variables = [by_name[slot.name] for slot in self._slots]
         self._positions = {variable: index for index, variable in enumerate(self._variables)}
+        self._may_differ = local_accumulators(program) if program.options.verify else set()
 
     @property
     def read_only(self) -> Variable | None:
@@ -55,7 +57,7 @@ class HostVariables:
     def verify(self, checksums: Sequence[Sequence[int]], run: int) -> None:
         """Raise for the first variable that differs between replicas that should agree on it."""
         for position, slot in enumerate(self._slots):
-            if slot.all_replicas:
+            if slot.all_replicas or slot.name in self._may_differ:
                 continue
             peers: defaultdict[tuple[int, int], dict[int, list[int]]] = defaultdict(dict)
             for replica, sums in enumerate(checksums):
