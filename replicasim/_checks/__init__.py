@@ -3,9 +3,10 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from replicasim._checks.divergence import divergences, redundant_collectives
+from replicasim._checks.divergence import divergences
 from replicasim._checks.finding import Finding
 from replicasim._checks.padding import padded_reductions
+from replicasim._checks.redundancy import redundant_collectives
 from replicasim._checks.shards import mixed_orders
 from replicasim._compiler.equality import Equality
 from replicasim._compiler.options import Options

@@ -1,27 +1,22 @@
-"""Findings about values that may differ where they must be equal, or the reverse."""
+"""Findings about values that may differ where they must be equal."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from replicasim._checks.finding import Finding, finding
 from replicasim._checks.trails import Trail, trails_to_differences
+from replicasim._checks.wording import described, group_argument, some_replicas
 from replicasim._compiler.accumulators import local_accumulators
 from replicasim._compiler.equality import Equality
 from replicasim._compiler.partitions import Partition
 from replicasim._compiler.program import VariableSlot, walk
 from replicasim._compiler.versions import Version
-from replicasim._ir.grouping import Grouping
 from replicasim._source import Source
-from replicasim._words import replica_list
 from replicasim.ops._host import HostLoad
 from replicasim.ops._remote import RemoteTransfer
 from replicasim.ops.collectives._exchange import Exchange, Grouped
 from replicasim.ops.collectives._gather import OwnSlice, ShardSlice
 from replicasim.ops.collectives._reduce import AllReduce
-from replicasim.ops.collectives._reduction import Reduction
-
-# A message lists this many replicas of a set that is not one range.
-_MOST_LISTED = 8
 
 
 @dataclass(eq=False)
@@ -70,7 +65,7 @@ class _Search:
     def _where(self, trail: Trail, wanted: Partition) -> str:
         key = wanted, self.equality[trail.version]
         if key not in self._splits:
-            self._splits[key] = _replicas(wanted.first_split(key[1]))
+            self._splits[key] = some_replicas(wanted.first_split(key[1]))
         return self._splits[key]
 
     def variables(self) -> Iterator[_Fault]:
@@ -81,7 +76,7 @@ class _Search:
             wanted = self.equality.promise(slot)
             if trail := self._trail(self.versions.fetched[slot.name], wanted):
                 what = "a shard of variable" if slot.reorder else "variable"
-                group = ", group=..." if slot.reorder else _group_argument(slot.grouping)
+                group = ", group=..." if slot.reorder else group_argument(slot.grouping)
                 yield _Fault(
                     "diverging-variable",
                     slot.name,
@@ -129,7 +124,7 @@ class _Search:
                         f"the condition '{name}' may differ between {self._where(trail, wanted)}, "
                         f"but all of them or none must reach {step.op.label} ({step.source}).",
                         "Make the condition equal first: ops.collectives.replicated_all_reduce("
-                        f'condition, "or"{_group_argument(step.grouping)}).',
+                        f'condition, "or"{group_argument(step.grouping)}).',
                     )
                     break
 
@@ -187,7 +182,7 @@ def _explanation(fault: _Fault, equality: Equality) -> Iterator[str]:
     if survived and isinstance(survived.op, Grouped):
         yield (
             f"The difference starts at {origin}, and {survived.op.label} ({survived.source}) over "
-            f"{survived.op.grouping} does not remove it."
+            f"{described(survived.op.grouping)} does not remove it."
         )
     else:
         yield f"The difference starts at {origin} and no all-reduce removes it."
@@ -234,46 +229,3 @@ def _origin(start: Version, equality: Equality) -> tuple[str, str | None]:
     if isinstance(op, Exchange) and op.grouping.count > 1:
         return place, None
     return place, "That op gives each member its own part; an all-gather puts the parts together."
-
-
-def _group_argument(grouping: Grouping) -> str:
-    if grouping.count == 1:
-        return ""
-    if grouping.stride is None:
-        return ", group=..."
-    return f", ir.replica_grouping(stride={grouping.stride}, group_size={grouping.size})"
-
-
-def _replicas(members: list[int]) -> str:
-    if len(members) <= _MOST_LISTED or members[-1] - members[0] < len(members):
-        return replica_list(members)
-    return f"{replica_list(members[:_MOST_LISTED])} and {len(members) - _MOST_LISTED:,} more"
-
-
-def redundant_collectives(equality: Equality) -> Iterator[Finding]:
-    # An all-reduce in a graph with several callers is needed if any of them needs it.
-    redundant: dict[tuple[str, Source], AllReduce] = {}
-    needed = set()
-    for version in equality.versions.all:
-        if (step := version.step) and isinstance(step.op, AllReduce) and step.grouping:
-            key = step.inputs[0].name, step.source
-            if equality[version.inputs[0]] >= equality.partitions.of(step.grouping):
-                redundant[key] = step.op
-            else:
-                needed.add(key)
-    for (name, source), op in redundant.items():
-        if (name, source) not in needed:
-            advice = {
-                Reduction.ADD: f"Multiply it by {op.grouping.size} instead, if that is meant.",
-                Reduction.MEAN: "Use it as it is.",
-                Reduction.MIN: "Use it as it is.",
-                Reduction.MAX: "Use it as it is.",
-            }.get(op.reduction, "Each replica can work out the result alone.")
-            yield finding(
-                "redundant-collective",
-                name,
-                source,
-                f"'{name}' is already equal within each group ({op.grouping}), "
-                f"so {op.label} need not send it.",
-                advice,
-            )

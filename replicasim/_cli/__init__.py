@@ -6,6 +6,7 @@ import click
 
 import replicasim
 from replicasim import _launch
+from replicasim._cli.check import check
 from replicasim._cli.groups import groups
 from replicasim._cli.run import run
 from replicasim._cli.schedule import schedule
@@ -27,6 +28,7 @@ def cli() -> None:
 
 for command in (
     run,
+    check,
     schedule,
     groups,
     tiles,

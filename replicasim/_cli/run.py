@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 
 import click
 
-from replicasim import _launch
+from replicasim import _launch, session
+from replicasim._cli.check import FaultWarnings
 from replicasim._cli.flags import apply_flags, compile_flags, replicas_flag
 from replicasim._cli.script import Script, script_arguments, script_command, show_users_traceback
 from replicasim._compiler.options import Options
@@ -50,6 +51,7 @@ def run(model: str, args: tuple[str, ...], spmd: bool, **flags: Any) -> int:
         _restart_on_ranks(replicas)
 
     sys.excepthook = show_users_traceback
+    session._observers.append(FaultWarnings())
     if job and isinstance(sys.stdout, io.TextIOWrapper):
         # A launcher gives the script a pipe, not a terminal.
         sys.stdout.reconfigure(line_buffering=True)

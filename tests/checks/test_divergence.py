@@ -199,13 +199,17 @@ def test_copies_of_one_shard_must_agree(across_copies):
     def build():
         _, shard = rs.replica_sharded_variable(np.ones(4), name="w", shard_over=2)
         change = replicated_reduce_scatter(load(), "add", pairs(), True)
-        ops.add_(shard, replicated_all_reduce(change, group=alternate()) if across_copies else change)
+        ops.add_(
+            shard, replicated_all_reduce(change, group=alternate()) if across_copies else change
+        )
 
     assert summary(build) == ([] if across_copies else DIVERGES)
 
 
 def test_a_forgotten_all_gather_is_blamed_on_the_slice():
-    (finding,) = findings(lambda: ops.add_(weight(shape=()), ops.sum(replicated_slice(weight("v")))))
+    (finding,) = findings(
+        lambda: ops.add_(weight(shape=()), ops.sum(replicated_slice(weight("v"))))
+    )
     assert "starts at replicated_slice" in finding.message
 
 

@@ -100,7 +100,9 @@ HARMLESS = {
     "gathered first": lambda g: ops.mean(replicated_all_gather(g + 1)),
     "half precision": lambda g: ops.sum(ops.cast(g, rs.float16) * 3),
     "remote": lambda g: ops.sum(through_remote_buffer(g)),
-    "a user's op": lambda g: ops.sum(ops.custom_op(np.sin, deterministic=True, elementwise=True)(g)),
+    "a user's op": lambda g: ops.sum(
+        ops.custom_op(np.sin, deterministic=True, elementwise=True)(g)
+    ),
 }
 HARMFUL = {
     "mean": (ops.mean, "mean counts them"),

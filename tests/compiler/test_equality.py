@@ -234,7 +234,9 @@ def promise_some_streams(program, seed, replicas):
 
 
 def bits(array):
-    return (np.where(np.isnan(array), np.nan, array) if array.dtype.kind == "f" else array).tobytes()
+    return (
+        np.where(np.isnan(array), np.nan, array) if array.dtype.kind == "f" else array
+    ).tobytes()
 
 
 @pytest.mark.parametrize("replicas", [3, 4, 6])

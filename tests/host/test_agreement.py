@@ -52,7 +52,9 @@ def test_verify_compares_only_within_groups():
 def test_verify_compares_only_copies_of_one_shard():
     def build():
         _, shard = rs.replica_sharded_variable(np.arange(5.0), name="w", shard_over=2)
-        ops.add_(shard, collectives.replicated_reduce_scatter(load(shape=(5,)), "add", pairs(), True))
+        ops.add_(
+            shard, collectives.replicated_reduce_scatter(load(shape=(5,)), "add", pairs(), True)
+        )
 
     with rs.Session(built(build), options=VERIFY) as session:
         feed(session, 1, 2, 2, 1, length=5)

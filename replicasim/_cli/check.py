@@ -1,0 +1,86 @@
+"""`replicasim check`, and the warnings that `run` takes from it."""
+
+import dataclasses
+
+import click
+
+from replicasim import _launch
+from replicasim._checks import Finding, findings_of, stream_names
+from replicasim._cli.flags import replicas_flag
+from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
+from replicasim._cli.script import BadInput
+from replicasim._compiler.pipeline import Compiled
+from replicasim._ir.ir import Ir
+from replicasim._words import counted, printable
+
+# Warnings must not push the script's own output off the screen.
+_MOST_WARNINGS = 5
+
+
+@inspecting_command
+@replicas_flag
+@click.option(
+    "--equal-stream",
+    "equal_streams",
+    multiple=True,
+    metavar="NAME",
+    help="Assume that this input stream brings every replica the same data. May be repeated.",
+)
+@json_flag
+def check(subject: Subject, equal_streams: tuple[str, ...], as_json: bool) -> int:
+    """Find where the replicas of MODEL.py may drift apart, without starting one.
+
+    The exit code is 0 with no fault, 1 with a fault, and 2 if nothing could be checked.
+    """
+    inspection = subject.inspect()
+    try:
+        names = stream_names(inspection.ir, equal_streams)
+    except ValueError as error:
+        raise BadInput(f"--equal-stream: {error}") from None
+    findings = findings_of(inspection.compiled, names)
+    replicas = inspection.compiled.program.replicas
+    faults = sum(finding.is_fault for finding in findings)
+
+    if as_json:
+        listed = [dataclasses.asdict(f) | {"is_fault": f.is_fault} for f in findings]
+        echo_json({"replicas": replicas, "findings": listed})
+    else:
+        for finding in findings:
+            click.echo(
+                _shown(finding, *(("fault", "red") if finding.is_fault else ("note", "cyan")))
+            )
+        notes = f" and {counted(len(findings) - faults, 'note')}" if len(findings) > faults else ""
+        verdict = counted(faults, "fault") if faults else "No faults"
+        click.echo(f"{verdict}{notes} on {counted(replicas, 'replica')}.")
+    if replicas == 1:
+        click.echo(
+            "hint: one replica has none to differ from. Give the Ir more, or use -n if the script "
+            "calls available_replicas.",
+            err=True,
+        )
+    return int(faults > 0)
+
+
+class FaultWarnings:
+    """An observer of sessions that prints each fault the first time that it is found."""
+
+    def __init__(self) -> None:
+        self._seen: set[tuple[str, str, str, int]] = set()
+
+    def __call__(self, ir: Ir, compiled: Compiled) -> None:
+        if not _launch.speaks():
+            return
+        faults = {
+            (f.code, f.tensor, f.file, f.line): f for f in findings_of(compiled) if f.is_fault
+        }
+        new = [fault for key, fault in faults.items() if key not in self._seen]
+        self._seen.update(faults)
+        for fault in new[:_MOST_WARNINGS]:
+            click.echo(_shown(fault, "warning", "yellow"), err=True)
+        if left := new[_MOST_WARNINGS:]:
+            click.echo(f"`replicasim check` shows {counted(len(left), 'more fault')}.", err=True)
+
+
+def _shown(finding: Finding, kind: str, colour: str) -> str:
+    text = "\n".join(map(printable, str(finding).split("\n")))
+    return f"{click.style(kind, fg=colour, bold=True)}: {text}"
