@@ -18,6 +18,8 @@ from tests.processes import EXAMPLES
 COMMANDS = [
     "hello.py",
     "digits.py",
+    "digits_sharded.py",
+    "custom_op.py",
 ]
 
 
