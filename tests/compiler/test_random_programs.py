@@ -1,0 +1,95 @@
+"""Random programs give the reference interpreter's results, however they are compiled."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import replicasim as rs
+from replicasim._compiler.options import Options
+from replicasim._compiler.pipeline import compile_ir
+from replicasim._compiler.program import walk
+from tests.random_programs import REDUCTIONS, generate
+from tests.reference import Reference
+
+SETTINGS = {
+    "merged": {},
+    "unmerged": {"merge": False},
+    "serial": {"schedule": "serial"},
+    "small limit": {"merge_limit": 48},
+}
+SEEDS = {1: range(60), 2: range(60, 75), 3: range(75, 90), 4: range(90, 105), 6: range(105, 115)}
+
+
+def check(seed, replicas, settings=SETTINGS):
+    program = generate(seed, replicas)
+    reference = Reference(program.ir)
+    expected = [reference.run(inputs) for inputs in program.runs]
+    for name, options in settings.items():
+        where = f"seed {seed}, {replicas} replicas, {name}"
+        options = Options(**options, reproducible=program.has_floats)
+        # A session changes its variables' host data, so each needs a program of its own.
+        fresh = generate(seed, replicas)
+        with rs.Session(fresh.ir, options=options) as session:
+            for inputs, wanted in zip(fresh.runs, expected, strict=True):
+                outputs = session.create_host_outputs()
+                for array in outputs.values():
+                    array.fill(0)
+                session.run_with_outputs(inputs, outputs)
+                found = {stream.tensor_id: array for stream, array in outputs.items()}
+                assert len(found) == len(wanted)
+                for stream, array in wanted.items():
+                    np.testing.assert_array_equal(
+                        found[stream.tensor_id], array, where, strict=True
+                    )
+        for variable in program.ir.main_graph.variables:
+            found = session.get_tensor_data(fresh.ir.main_graph.get_tensor(variable.id))
+            wanted = read_back(variable, reference.value(variable))
+            np.testing.assert_array_equal(found.reshape(wanted.shape), wanted, where)
+
+
+def read_back(variable, rows):
+    if variable.retrieval_mode == "all_replicas":
+        return rows
+    groups = variable.replica_grouping.assignment
+    return rows[[groups.index(group) for group in range(max(groups) + 1)]]
+
+
+@pytest.mark.parametrize(
+    "replicas", [1, *(pytest.param(n, marks=pytest.mark.any_launch) for n in (2, 3, 4)), 6]
+)
+def test_results_are_the_references(replicas):
+    for seed in SEEDS[replicas]:
+        check(seed, replicas)
+
+
+@pytest.fixture(scope="module")
+def replicated_programs():
+    return [generate(seed, replicas) for replicas in (2, 3, 4, 6) for seed in SEEDS[replicas]]
+
+
+def test_the_programs_reach_every_feature(replicated_programs):
+    features = sum((program.features for program in replicated_programs), Counter())
+    assert set(features) == {
+        *("all_reduce", "all_reduce_", "reduce_scatter", "all_gather", "replicated_slice"),
+        *(f"reduction {op}" for op in REDUCTIONS),
+        *("strided grouping", "grouping without a stride", "grouped variable"),
+        *("in-place op", "overlapping operands", "write to a constant", "shared stream"),
+        *("transpose", "transpose_", "reshape", "reshape_", "slice", "slice_"),
+        *("reshape_ without strides", "concat_", "write through concat_"),
+        *("call", "call by reference", "loop", "loop by reference", "loop of no iterations"),
+        *("divergent branch", "branch on an equal condition", "collective in a branch"),
+        *("remote_load", "remote_load_", "remote_store", "remote offset tensor"),
+    }
+
+
+def test_each_setting_merges_differently(replicated_programs):
+    calls, merged = Counter(), set()
+    for name, options in SETTINGS.items():
+        for program in replicated_programs:
+            steps = list(walk(compile_ir(program.ir, Options(**options)).program.run))
+            calls[name] += sum(step.grouping is not None for step in steps)
+            merged |= {step.op.label for step in steps if step.merged}
+    assert calls["merged"] < calls["small limit"] < calls["unmerged"]
+    assert calls["merged"] < calls["serial"] < calls["unmerged"]
+    assert merged == {f"MultiReplicated{k}" for k in ("AllReduce", "ReduceScatter", "AllGather")}
