@@ -19,8 +19,9 @@ from replicasim._source import Source
 from replicasim.errors import ProgramError
 from replicasim.ops._call_sites import extend_calls
 from replicasim.ops._control import Conditional, GraphCall
-from replicasim.ops._host import HostLoad
-from replicasim.ops._remote import RemoteLoad
+from replicasim.ops._host import Transfer
+from replicasim.ops._remote import RemoteTransfer
+from replicasim.ops._utility import PrintTensor
 from replicasim.transforms._grad_info import GradGraphInfo
 from replicasim.transforms._gradients import conformed, copied, summed
 from replicasim.transforms._through_graphs import Gradients, through_call, through_conditional
@@ -183,7 +184,8 @@ class _Backward:
                 self._twin(t, t.name) if t in known else self._stand_in(t) for t in node.outputs
             ]
             inputs = [self._stand_in(t) for t in node.inputs]
-            self.graph._append(replace(node, inputs=inputs, outputs=outputs))
+            op = replace(node.op, print_self=False) if isinstance(node.op, PrintTensor) else node.op
+            self.graph._append(replace(node, op=op, inputs=inputs, outputs=outputs))
         self.graph._nodes += gradient_nodes
         for node in self.graph._nodes:
             node.inputs = [constants.get(t, t) for t in node.inputs]
@@ -229,7 +231,7 @@ def _keep_nodes(graph: Graph, nodes: list[Node]) -> None:
 def _check_repeatable(node: Node, branch: Graph) -> None:
     nodes, seen = [node], set()
     for inner in nodes:
-        if isinstance(inner.op, HostLoad | RemoteLoad) or (inner is not node and inner.op.effect):
+        if isinstance(inner.op, Transfer | RemoteTransfer):
             raise ProgramError.at(
                 f"the gradient of the branch '{branch.name}' would have to run this "
                 f"{inner.op.label} again. Move it out of the conditional.",

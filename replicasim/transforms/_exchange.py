@@ -7,6 +7,7 @@ from replicasim._ir.context import get_current_graph, in_sequence, io_tiles
 from replicasim._ir.node import Node
 from replicasim.ops._host import Transfer
 from replicasim.ops._remote import RemoteCodeLoad, RemoteTransfer
+from replicasim.ops._utility import Init
 
 
 @contextmanager
@@ -28,7 +29,7 @@ def io_tile_exchange(verify_overlap: bool = True) -> Iterator[None]:
     with io_tiles(), merge_exchange(), in_sequence(False):
         yield
     if verify_overlap:
-        _check_one_exchange([node for node in graph._nodes[start:] if node.op.name != "init"])
+        _check_one_exchange([n for n in graph._nodes[start:] if not isinstance(n.op, Init)])
 
 
 def _check_one_exchange(nodes: Sequence[Node]) -> None:

@@ -10,6 +10,7 @@ from replicasim.transforms._grad_info import ExpectedConnectionType, GradGraphIn
 from replicasim.transforms._gradients import conformed, summed
 
 Gradients = Sequence[Tensor | None]
+_FORWARD = ExpectedConnectionType.Fwd
 
 
 def through_call(
@@ -73,9 +74,6 @@ def through_conditional(
     )
     by_position = dict(zip(either, outputs, strict=True))
     return [by_position.get(position) for position in range(len(inputs))]
-
-
-_FORWARD = ExpectedConnectionType.Fwd
 
 
 def _pass_in(t: Tensor, passed: dict[Tensor, Tensor]) -> Tensor:
