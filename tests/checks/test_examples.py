@@ -29,7 +29,7 @@ class Reached(BaseException):
 
 @pytest.fixture(params=COMMANDS)
 def compiled(request, monkeypatch):
-    """An example's program at its first session, on four replicas."""
+    """An example's program at its first session, on four replicas unless it fixes its own count."""
 
     def stop(ir, compiled):
         raise Reached(compiled)
@@ -82,7 +82,7 @@ def test_every_example_is_listed():
 
 
 def test_an_example_is_clean(compiled):
-    assert compiled.program.replicas == 4
+    assert compiled.program.replicas > 1
     assert findings_of(compiled) == []
 
 
