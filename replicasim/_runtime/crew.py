@@ -54,11 +54,11 @@ class Crew:
         self._lock = threading.RLock()
 
     def load(self, program: Program) -> Loaded:
+        shipped = pack(program) if self._channels else program
         with self._lock:
             handle = next(n for n in itertools.count() if n not in self.handles)
             self.handles.add(handle)
         loaded = Loaded(handle, program)
-        shipped = pack(program) if self._channels else program
         arguments = program.replicas, group_keys(program), program.message_limit, shipped
         try:
             self.command(loaded, "load", [arguments] * program.replicas)

@@ -1,5 +1,6 @@
 """A program as bytes, for ranks that do not have the user's files."""
 
+import pickle
 import site
 import sys
 import sysconfig
@@ -9,8 +10,10 @@ from types import ModuleType
 import cloudpickle
 
 from replicasim._compiler.pipeline import collector_paused
-from replicasim._compiler.program import Program
+from replicasim._compiler.program import Program, walk
+from replicasim._runtime.report import describe
 from replicasim._source import is_internal
+from replicasim.errors import ProgramError
 
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
@@ -25,9 +28,20 @@ def pack(program: Program) -> bytes:
         with collector_paused():
             packed: bytes = cloudpickle.dumps(program)
         return packed
+    except (pickle.PicklingError, TypeError) as cause:
+        step = next(step for step in walk(program.steps) if not _can_pickle(step.op))
+        raise ProgramError(f"{describe(step)} cannot be sent to the replicas: {cause}.") from None
     finally:
         for module in modules:
             cloudpickle.unregister_pickle_by_value(module)
+
+
+def _can_pickle(value: object) -> bool:
+    try:
+        cloudpickle.dumps(value)
+    except (pickle.PicklingError, TypeError):
+        return False
+    return True
 
 
 def _users_modules() -> Iterator[ModuleType]:

@@ -30,6 +30,9 @@ class Reduction(Enum):
     OR = "or"
     SQUARE_ADD = "square_add"
 
+    def __str__(self) -> str:
+        return self.value
+
 
 def to_collective_op(op: CollectiveOps) -> Reduction:
     """The reduction of this name. An unknown one is a `ValueError`."""
