@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from replicasim._ir.context import _execution_context as _execution_context
 from replicasim._ir.context import (
-    _execution_context,
     gcg,
     get_current_context,
     get_current_graph,
@@ -19,7 +19,6 @@ from replicasim._ir.context import (
 )
 
 __all__ = [
-    "_execution_context",
     "debug_context_frame_offset",
     "gcg",
     "get_current_context",

@@ -8,6 +8,31 @@ from typing import Any
 
 import numpy as np
 
+__all__ = [
+    "bool",
+    "complex64",
+    "complex128",
+    "double",
+    "dtype",
+    "float",
+    "float8_143",
+    "float8_152",
+    "float16",
+    "float32",
+    "float64",
+    "half",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "np_dtype_float8_143",
+    "np_dtype_float8_152",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+]
+
 np_dtype_float8_143 = np.dtype([("float8_143", "u1")])
 np_dtype_float8_152 = np.dtype([("float8_152", "u1")])
 
@@ -26,22 +51,27 @@ class dtype:
 
     @property
     def name(self) -> str:
+        """The canonical name, such as `float32`."""
         return self._name
 
     @property
     def is_int(self) -> builtins.bool:
+        """Whether it is a signed or unsigned integer type."""
         return self._numpy.kind in "iu"
 
     @property
     def is_floating_point(self) -> builtins.bool:
+        """Whether it is a real float type, float8 included."""
         return self._numpy.kind == "f" or self._is_float8
 
     @property
     def is_complex(self) -> builtins.bool:
+        """Whether it is a complex type."""
         return self._numpy.kind == "c"
 
     @property
     def is_signed(self) -> builtins.bool:
+        """Whether it has negative values."""
         return self._numpy.kind not in "bu"
 
     @property
@@ -53,6 +83,7 @@ class dtype:
         return self._numpy
 
     def as_torch(self) -> Any:
+        """The PyTorch dtype. Raises `TypeError` for float8 and the wider unsigned types."""
         import torch
 
         if self._is_float8 or self in (uint16, uint32, uint64):
@@ -61,6 +92,7 @@ class dtype:
 
     @classmethod
     def from_name(cls, name: str) -> dtype:
+        """The dtype with this canonical name."""
         if name not in _BY_NAME:
             raise ValueError(f"There is no dtype named {name!r}. Choose from {list(_BY_NAME)}.")
         return _BY_NAME[name]
@@ -82,7 +114,7 @@ class dtype:
             return float32
         try:
             return _BY_NUMPY[np.dtype(type_value).newbyteorder("=")]
-        except (TypeError, KeyError):
+        except (TypeError, ValueError, SyntaxError, KeyError):
             raise ValueError(f"There is no dtype for {type_value!r}.") from None
 
     def __repr__(self) -> str:

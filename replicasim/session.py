@@ -53,7 +53,7 @@ class Session:
         *,
         options: Options | Mapping[str, Any] | None = None,
     ) -> None:
-        if isinstance(device_desc, str) and device_desc not in _DEVICES:
+        if device_desc not in _DEVICES and not hasattr(device_desc, "isAttached"):
             raise ValueError(f"There is no device {device_desc!r}. Choose from {_DEVICES}.")
         compiled = _compile(ir, options)
         dot.write_if_enabled(ir, "Final")
@@ -76,10 +76,12 @@ class Session:
 
     @property
     def ir(self) -> Ir:
+        """The Ir that was compiled."""
         return self.ir_
 
     @property
     def is_attached(self) -> bool:
+        """Whether replicas hold the program, as they do inside `with session:`."""
         return self.__attachment is not None
 
     def __enter__(self) -> Self:
@@ -150,6 +152,7 @@ class Session:
         return self.__streams.new_outputs()
 
     def expected_inputs(self) -> set[HostToDeviceStream]:
+        """The streams that a run needs data for."""
         return {s for s in self.__streams.inputs if isinstance(s, HostToDeviceStream)}
 
     def weights_from_host(self) -> None:

@@ -1,7 +1,9 @@
 """Conversion of host data, and a plain-text table."""
 
+import reprlib
 from collections.abc import Iterable
 from itertools import zip_longest
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,8 @@ def to_numpy(
     Without `dtype`, `downcast` turns 64-bit types into 32-bit ones. The last two arguments are for
     a float8 `dtype`. A memory map is never converted.
     """
+    if not isinstance(dtype, dtypes.dtype | None):
+        raise TypeError(f"Expected a dtype such as replicasim.float32, not {dtype!r}.")
     to_float8 = dtype is not None and dtype._is_float8
     if not to_float8 and (log2_scale is not None or nan_on_overflow is not None):
         raise RuntimeError(f"log2_scale and nan_on_overflow need a float8 dtype, not {dtype}.")
@@ -40,6 +44,9 @@ def to_numpy(
         return np.array(x) if copy else x
 
     array = np.asarray(from_torch(x))
+    # NumPy would cast None to NaN, and parse text.
+    if array.dtype.kind in "OSU" and not all(isinstance(item, Number) for item in array.flat):
+        raise TypeError(f"Expected numbers, an array or a torch tensor, not {reprlib.repr(x)}.")
     target = array.dtype.newbyteorder("=") if dtype is None else dtype.as_numpy()
     if to_float8 and array.dtype != target:
         if array.dtype.kind != "f":

@@ -66,16 +66,12 @@ class HostStreams:
         return used.reshape(self.transfers, self.replicas, *stream.shape)
 
     def converted_inputs(self, inputs: Arrays, downcast: bool) -> dict[Stream, Array]:
-        arrays = {
-            stream: value
-            if _is_ready(value, stream)
-            else to_numpy(_unmapped(value), downcast=downcast, copy=False)
-            for stream, value in inputs.items()
-        }
+        arrays = {stream: np.asarray(from_torch(value)) for stream, value in inputs.items()}
         self.check(arrays, self.inputs, "input")
         for stream, array in arrays.items():
+            # Data of the stream's own dtype is never downcast, so 64-bit streams take it as it is.
             if array.dtype != stream.dtype.as_numpy():
-                arrays[stream] = _reinterpreted(array, stream)
+                arrays[stream] = _converted(array, stream, downcast)
         return arrays
 
     def checked_outputs(self, outputs: Arrays) -> dict[Stream, Array]:
@@ -92,20 +88,10 @@ class HostStreams:
         return arrays
 
 
-def _is_ready(value: Any, stream: Any) -> bool:
-    """Data of the stream's own dtype is never downcast, so 64-bit streams take it as it is."""
-    return (
-        isinstance(value, np.ndarray)
-        and isinstance(stream, Stream)
-        and value.dtype == stream.dtype.as_numpy()
-    )
-
-
-def _unmapped(value: Any) -> Any:
-    return np.asarray(value) if isinstance(value, np.memmap) else value
-
-
-def _reinterpreted(array: Array, stream: Stream) -> Array:
+def _converted(array: Array, stream: Stream, downcast: bool) -> Array:
+    array = to_numpy(array, downcast=downcast, copy=False)
+    if array.dtype == stream.dtype.as_numpy():
+        return array
     if array.dtype == np.int64 and stream.dtype.name == "int32":
         return array.astype(np.int32)
     if array.dtype == np.uint8 and stream.dtype._is_float8:

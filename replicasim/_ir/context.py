@@ -59,6 +59,7 @@ context = Context()
 
 
 def get_current_context() -> Context:
+    """The building state, with its `graph`, `main_graph`, `ir` and `name_scopes`."""
     return context
 
 
@@ -113,5 +114,7 @@ def name_scope(name: str) -> Iterator[list[str]]:
 @contextmanager
 def _execution_context(c: ExecutionContext) -> Iterator[None]:
     """Move new ops of the main graph out of the run, into the push or fetch of the weights."""
+    if not isinstance(c, ExecutionContext):
+        raise TypeError(f"Expected an ExecutionContext, not {c!r}.")
     with context._changed(_execution=c):
         yield

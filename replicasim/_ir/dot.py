@@ -29,7 +29,9 @@ def write_if_enabled(ir: Ir, check: str) -> None:
     enabled = {*ir._settings.dot_checks, *os.environ.get(_CHECKS_VARIABLE, "").split(":")}
     if not {name.upper() for name in enabled} & {"ALL", check.upper()}:
         return
-    for number, graph in enumerate(ir._graphs.values(), start=-1):
+    # Gradient graphs have no number in their names, so they take those after the subgraphs'.
+    graphs = sorted(ir._graphs.values(), key=lambda graph: graph.name[-1:] not in ("", ")"))
+    for number, graph in enumerate(graphs, start=-1):
         path = Path(ir._settings.log_dir, f"{check}_{'r' if number < 0 else number}.dot")
         path.write_text("\n".join(_lines(graph)), encoding="utf-8")
 

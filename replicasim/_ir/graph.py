@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from replicasim import dtypes
 from replicasim._ir.context import context
+from replicasim._ir.handle import Handle
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import Constant, Variable
@@ -20,7 +21,7 @@ T = TypeVar("T", bound=Tensor)
 _hook_handles = itertools.count()
 
 
-class Graph:
+class Graph(Handle):
     """Ops in the order written. `with graph:` makes it the one that new ops are added to."""
 
     _ir: Ir
@@ -48,42 +49,52 @@ class Graph:
 
     @property
     def id(self) -> str:
+        """The same as `name`."""
         return self._name
 
     @property
     def name(self) -> str:
+        """Empty for the main graph; otherwise unique in the Ir."""
         return self._name
 
     @property
     def ir(self) -> Ir:
+        """The Ir that owns the graph."""
         return self._ir
 
     @property
     def main_graph(self) -> Graph:
+        """The main graph of its Ir."""
         return self._ir.main_graph
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
+        """The inputs, in the order that calls fill them."""
         return tuple(self._inputs)
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
+        """The outputs, in the order that calls return them."""
         return tuple(self._outputs)
 
     @property
     def inputs_by_name(self) -> dict[str, Tensor]:
+        """The inputs, keyed by `Tensor.name`."""
         return {t.name: t for t in self._inputs}
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
+        """Every tensor, in the order made."""
         return tuple(self._tensors.values())
 
     @property
     def variables(self) -> tuple[Variable, ...]:
+        """The variables, remote ones too, sorted by id."""
         return self._sorted(Variable)
 
     @property
     def constants(self) -> tuple[Constant, ...]:
+        """The constants, sorted by id."""
         return self._sorted(Constant)
 
     def _sorted(self, kind: type[T]) -> tuple[T, ...]:
@@ -95,6 +106,7 @@ class Graph:
         return tuple(dict.fromkeys(graph for node in self._nodes for graph in node.op.graphs))
 
     def get_tensor(self, tensor_id: str) -> Tensor:
+        """The tensor with this id. Raises `ValueError` if there is none."""
         t = self._tensors.get(tensor_id.removeprefix(f"{self._name}/"))
         if t is None:
             raise ValueError(f"{self} has no tensor with the id '{tensor_id}'.")
@@ -107,6 +119,7 @@ class Graph:
         return handle
 
     def remove_op_created_hook(self, handle: int) -> None:
+        """Stop calling a hook. Raises `ValueError` for an unknown handle."""
         if self._hooks.pop(handle, None) is None:
             raise ValueError(f"{self} has no hook with the handle {handle}.")
 
@@ -153,7 +166,7 @@ def graph_input(
 ) -> Tensor:
     """Add an input to the current graph. Changes to a `by_ref` one reach the caller's tensor."""
     graph = context.graph
-    t = Tensor._create(graph, name, TensorSpec(shape, dtype, meta_shape or ()))
+    t = Tensor._create(graph, name, TensorSpec(shape, dtype, meta_shape))
     graph._inputs.append(t)
     if by_ref:
         graph._by_ref_inputs.add(t)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import operator
+import numbers
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +13,7 @@ from replicasim import _launch
 from replicasim._ir import dot, tracing
 from replicasim._ir.graph import Graph
 from replicasim._ir.grouping import Grouping, ReplicaGrouping
+from replicasim._ir.handle import Handle
 from replicasim._ir.remote_buffer import RemoteBuffer
 from replicasim._ir.streams import DeviceToHostStream, HostToDeviceStream, Stream
 
@@ -34,7 +35,7 @@ class Settings:
     log_dir: str = ""
 
 
-class Ir:
+class Ir(Handle):
     """A main graph and the graphs that it calls, to be run on `replication` replicas.
 
     With `"popdist"` there is a replica for each rank of the launcher, and each rank's copy of the
@@ -66,10 +67,12 @@ class Ir:
 
     @property
     def id(self) -> int:
+        """A number that no other Ir of this process has."""
         return self._id
 
     @property
     def main_graph(self) -> Graph:
+        """The graph that each run executes once."""
         return self._main_graph
 
     @property
@@ -103,7 +106,7 @@ class Ir:
         """A new graph, to be filled inside `with graph:`."""
         return Graph._create(self, f"{name or 'graph'}_subgraph({next(self._subgraph_numbers)})")
 
-    def create_graph(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
+    def create_graph(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Graph:
         """A new graph, filled by calling `fn` once.
 
         Each tensor or `TensorSpec` among the arguments becomes an input, by reference if its
@@ -150,6 +153,6 @@ class Ir:
 
 
 def _positive(what: str, count: Any) -> int:
-    if isinstance(count, str) or operator.index(count) < 1:
+    if not isinstance(count, numbers.Integral) or int(count) < 1:
         raise ValueError(f"{what} must be a positive integer, not {count!r}.")
-    return operator.index(count)
+    return int(count)

@@ -11,6 +11,8 @@ class Placement(NamedTuple):
 
 
 class ExecutionContext(Enum):
+    """When an op runs: in a run, or as the weights go to or come from the replicas."""
+
     Normal = 0
     AccumulateOuterFragment = 1
     WeightsFromHostFragment = 2
@@ -18,16 +20,22 @@ class ExecutionContext(Enum):
 
 
 class TensorStorage(Enum):
+    """Part of a `TensorLocation`; it has no effect."""
+
     OnChip = 0
     OffChip = 1
 
 
 class ReplicatedTensorSharding(Enum):
+    """Part of a `TensorLocation`; it has no effect."""
+
     Off = 0
     On = 1
 
 
 class TileSet(Enum):
+    """PopXL's names for the tile sets; they have no effect. Use `io_tiles`."""
+
     Compute = 0
     IO = 1
     Undefined = 2

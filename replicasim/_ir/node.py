@@ -108,7 +108,7 @@ def check_tensors(**tensors: object) -> None:
     check_in_graph(context.graph, **tensors)
 
 
-def check_in_graph(graph: Graph, /, **tensors: object) -> None:
+def check_in_graph(graph: Graph, **tensors: object) -> None:
     """Raise `TypeError` for an argument that is no tensor, `ValueError` for another graph's."""
     for name, t in tensors.items():
         if not isinstance(t, Tensor):

@@ -8,12 +8,13 @@ from collections.abc import Iterable
 from replicasim import dtypes
 from replicasim._arrays import Shape
 from replicasim._ir.context import context
-from replicasim._ir.spec import TensorSpec, as_shape
+from replicasim._ir.handle import Handle
+from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._source import user_line
 
 
-class RemoteBuffer:
+class RemoteBuffer(Handle):
     """`entries` slots of one shape and dtype. Each replica has its own."""
 
     def __init__(
@@ -30,18 +31,22 @@ class RemoteBuffer:
 
     @property
     def remote_buffer_id(self) -> int:
+        """The buffer's number in its Ir, counting from 1."""
         return self._id
 
     @property
     def tensor_shape(self) -> Shape:
+        """The shape of one entry."""
         return self._spec.shape
 
     @property
     def tensor_dtype(self) -> dtypes.dtype:
+        """The dtype of the entries."""
         return self._spec.dtype
 
     @property
     def entries(self) -> int:
+        """The number of entries. It can be set, also after ops use the buffer."""
         return self._entries
 
     @entries.setter
@@ -57,13 +62,14 @@ class RemoteBuffer:
 
     @meta_shape.setter
     def meta_shape(self, shape: Iterable[int]) -> None:
-        self._spec = TensorSpec(self.tensor_shape, self.tensor_dtype, as_shape(shape))
+        self._spec = TensorSpec(self.tensor_shape, self.tensor_dtype, shape)
 
     def set_remote_buffer_info(
         self, tensor_dtype: dtypes.dtype, tensor_shape: Iterable[int], entries: int
     ) -> None:
-        self.entries = entries
-        self._spec = TensorSpec(tensor_shape, tensor_dtype, self.meta_shape)
+        """Replace the dtype, the shape and the number of entries."""
+        spec = TensorSpec(tensor_shape, tensor_dtype, self.meta_shape)
+        self.entries, self._spec = entries, spec
 
     def validate_tensor_matches_buffer(self, t: Tensor, num_shards: int = 1) -> None:
         """Raise `ValueError` unless `t` fits an entry, or with several shards, the whole."""

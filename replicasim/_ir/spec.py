@@ -12,7 +12,10 @@ _KEYS = ("shape", "dtype", "meta_shape")
 
 
 def as_shape(extents: Iterable[int]) -> Shape:
-    shape = tuple(map(operator.index, extents))
+    try:
+        shape = tuple(map(operator.index, extents))
+    except TypeError:
+        raise TypeError(f"A shape must be a sequence of integers, not {extents!r}.") from None
     if shape and min(shape) < 0:
         raise ValueError(f"A shape cannot have a negative extent: {shape}.")
     return shape
@@ -30,28 +33,33 @@ class TensorSpec(Mapping[str, Any]):
     __slots__ = _KEYS
 
     def __init__(
-        self, shape: Iterable[int], dtype: dtypes.dtype, meta_shape: Iterable[int] = ()
+        self, shape: Iterable[int], dtype: dtypes.dtype, meta_shape: Iterable[int] | None = ()
     ) -> None:
         self.shape = as_shape(shape)
         self.dtype = as_dtype(dtype)
-        self.meta_shape = as_shape(meta_shape) if meta_shape else ()
+        self.meta_shape = () if meta_shape is None else as_shape(meta_shape)
 
     @property
     def rank(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def nelms(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The size of the elements, in bytes."""
         return self.nelms * self.dtype.as_numpy().itemsize
 
     def to_tuple(self) -> tuple[Shape, dtypes.dtype, Shape]:
+        """`(shape, dtype, meta_shape)`."""
         return self.shape, self.dtype, self.meta_shape
 
     def to_dict(self) -> dict[str, Any]:
+        """`shape`, `dtype` and `meta_shape`, by name."""
         return dict(zip(_KEYS, self.to_tuple(), strict=True))
 
     def __getitem__(self, key: str) -> Any:

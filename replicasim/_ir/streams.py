@@ -10,11 +10,12 @@ from replicasim._arrays import Shape
 from replicasim._ir.context import context
 from replicasim._ir.graph import Graph
 from replicasim._ir.grouping import Grouping, ReplicaGrouping, plain_grouping
+from replicasim._ir.handle import Handle
 from replicasim._ir.spec import TensorSpec
 from replicasim._source import Source, user_line
 
 
-class Stream:
+class Stream(Handle):
     """A channel to or from the host. Its shape is that of one transfer on one replica."""
 
     _graph: Graph
@@ -36,18 +37,22 @@ class Stream:
 
     @property
     def tensor_id(self) -> str:
+        """The stream's name, which no tensor of the main graph has."""
         return self._name
 
     @property
     def spec(self) -> TensorSpec:
+        """The shape and dtype together."""
         return self._spec
 
     @property
     def shape(self) -> Shape:
+        """The shape of one transfer on one replica."""
         return self._spec.shape
 
     @property
     def dtype(self) -> dtypes.dtype:
+        """The element type."""
         return self._spec.dtype
 
     def __repr__(self) -> str:

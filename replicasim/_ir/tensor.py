@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NewType, Self
 
 from replicasim import dtypes
 from replicasim._arrays import Shape
+from replicasim._ir.handle import Handle
 from replicasim._ir.locations import Placement
-from replicasim._ir.spec import TensorSpec
+from replicasim._ir.spec import TensorSpec, as_shape
 from replicasim._source import Source, user_line
 from replicasim.errors import UndefinedValue
 
@@ -25,7 +26,7 @@ def _operator(name: str) -> Callable[[Tensor, Any], Tensor]:
     return lambda self, other: METHODS[name](self, other)
 
 
-class Tensor:
+class Tensor(Handle):
     """A value in a graph, as one replica sees it. Ops, `variable` and `constant` make tensors."""
 
     _graph: Graph
@@ -56,6 +57,7 @@ class Tensor:
 
     @property
     def name(self) -> str:
+        """The name scopes and the name given, made unique in the graph."""
         return self._name
 
     @property
@@ -65,18 +67,22 @@ class Tensor:
 
     @property
     def id(self) -> str:
+        """The name, after the graph's name if that is not the main graph."""
         return f"{self.scope}/{self._name}" if self.scope else self._name
 
     @property
     def ir(self) -> Ir:
+        """The Ir that owns the tensor."""
         return self._graph.ir
 
     @property
     def spec(self) -> TensorSpec:
+        """The shape, dtype and meta shape together."""
         return self._spec
 
     @property
     def shape(self) -> Shape:
+        """The shape on one replica."""
         return self._spec.shape
 
     @property
@@ -86,28 +92,33 @@ class Tensor:
 
     @property
     def dtype(self) -> dtypes.dtype:
+        """The element type."""
         return self._spec.dtype
 
     @property
     def rank(self) -> int:
+        """The number of axes."""
         return self._spec.rank
 
     @property
     def nelms(self) -> int:
+        """The number of elements on one replica."""
         return self._spec.nelms
 
     def strides(self, shape: Iterable[int] | None = None) -> Shape:
         """The C-order strides, in bytes, of this tensor or of one of another shape."""
-        extents = self.shape if shape is None else tuple(shape)
+        extents = self.shape if shape is None else as_shape(shape)
         itemsize = self.dtype.as_numpy().itemsize
         return tuple(itemsize * math.prod(extents[axis + 1 :]) for axis in range(len(extents)))
 
     @property
     def ipu(self) -> int:
+        """The IPU that holds it. Raises `UndefinedValue` if no op has decided that yet."""
         return self._known_placement("IPU").ipu
 
     @property
     def tile_set(self) -> str:
+        """`"compute"` or `"io"`. Raises `UndefinedValue` if no op has decided that yet."""
         return self._known_placement("tile set").tile_set
 
     def _known_placement(self, what: str) -> Placement:
@@ -122,34 +133,44 @@ class Tensor:
 
     @property
     def T(self) -> Tensor:
+        """A copy with the axes reversed."""
         return self.transpose()
 
     @property
     def T_(self) -> Tensor:
+        """A view with the axes reversed."""
         return self.transpose_()
 
     def transpose(self, permutation: Iterable[int] | None = None) -> Tensor:
+        """`ops.transpose` of this tensor."""
         return METHODS["transpose"](self, permutation)
 
     def transpose_(self, permutation: Iterable[int] | None = None) -> Tensor:
+        """`ops.transpose_` of this tensor."""
         return METHODS["transpose_"](self, permutation)
 
     def reshape(self, shape: Iterable[int]) -> Tensor:
+        """`ops.reshape` of this tensor."""
         return METHODS["reshape"](self, shape)
 
     def reshape_(self, shape: Iterable[int]) -> Tensor:
+        """`ops.reshape_` of this tensor."""
         return METHODS["reshape_"](self, shape)
 
     def flatten(self) -> Tensor:
+        """`ops.flatten` of this tensor."""
         return METHODS["flatten"](self)
 
     def flatten_(self) -> Tensor:
+        """`ops.flatten_` of this tensor."""
         return METHODS["flatten_"](self)
 
     def detach(self) -> Tensor:
+        """`ops.detach` of this tensor."""
         return METHODS["detach"](self)
 
     def detach_(self) -> Tensor:
+        """`ops.detach_` of this tensor."""
         return METHODS["detach_"](self)
 
     def diag(self) -> Tensor:
@@ -157,6 +178,7 @@ class Tensor:
         return METHODS["diag"](self)
 
     def copy_to_ipu(self, destination: int, source: int | None = None) -> Tensor:
+        """`ops.ipu_copy` of this tensor."""
         return METHODS["ipu_copy"](self, destination, source)
 
     __add__, __radd__ = _operator("add"), _operator("reflected add")

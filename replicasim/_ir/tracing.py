@@ -1,8 +1,9 @@
 """Filling a graph by calling a Python function with the graph's inputs."""
 
 import inspect
+import re
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from replicasim._ir.graph import graph_input, graph_output
@@ -21,7 +22,7 @@ def graph_name(fn: Callable[..., Any]) -> str:
 
 
 def bind_arguments(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
-    signature = inspect.signature(fn.build if isinstance(fn, Module) else fn)
+    signature = inspect.signature(_body(fn))
     try:
         arguments = signature.bind(*args, **kwargs)
     except TypeError as cause:
@@ -32,9 +33,10 @@ def bind_arguments(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> insp
 
 def trace(fn: Callable[..., Any], arguments: inspect.BoundArguments) -> None:
     """Call `fn` with an input of the current graph for each tensor, and mark its outputs."""
+    names = getattr(inspect.unwrap(_body(fn)), "__globals__", {})
     for name, value in arguments.arguments.items():
         parameter = arguments.signature.parameters[name]
-        by_ref = _is_by_ref(parameter.annotation)
+        by_ref = _is_by_ref(parameter.annotation, names)
         if isinstance(value, Tensor | TensorSpec):
             arguments.arguments[name] = _input_like(value, name, by_ref)
         elif parameter.kind is parameter.VAR_KEYWORD:
@@ -56,6 +58,10 @@ def trace(fn: Callable[..., Any], arguments: inspect.BoundArguments) -> None:
         graph_output(output)
 
 
+def _body(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return fn.build if isinstance(fn, Module) else fn
+
+
 def _input_like(template: Tensor | TensorSpec, name: str, by_ref: bool) -> Tensor:
     return graph_input(template.shape, template.dtype, name, by_ref, template.meta_shape)
 
@@ -67,8 +73,11 @@ def _holds_tensors(name: str, values: Iterable[object]) -> bool:
     return True in kinds
 
 
-def _is_by_ref(annotation: Any) -> bool:
-    # Text is not evaluated: its other names may exist only for a type checker.
+def _is_by_ref(annotation: Any, names: Mapping[str, Any]) -> bool:
+    """Whether an annotation holds `TensorByRef`, perhaps under an alias among `names`."""
     if isinstance(annotation, str | typing.ForwardRef):
-        return "TensorByRef" in str(annotation)
-    return annotation is TensorByRef or any(map(_is_by_ref, typing.get_args(annotation)))
+        # Text is not evaluated: its other names may exist only for a type checker.
+        words = re.findall(r"\w+", str(annotation))
+        return "TensorByRef" in words or any(_is_by_ref(names.get(word), {}) for word in words)
+    parts = typing.get_args(annotation)
+    return annotation is TensorByRef or any(_is_by_ref(part, names) for part in parts)

@@ -11,7 +11,7 @@ from replicasim import dtypes
 from replicasim._arrays import Array, Shape
 from replicasim._ir.context import context
 from replicasim._ir.grouping import ReplicaGrouping, plain_grouping
-from replicasim._ir.spec import TensorSpec, as_dtype
+from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim.errors import ProgramError
 from replicasim.utils import to_numpy
@@ -28,6 +28,7 @@ class HostBacked(Tensor):
     _data: Array
 
     def copy_to_ipu(self, dst: int, src: int) -> Tensor:  # type: ignore[override]
+        """`ops.ipu_copy` of this tensor, from the IPU `src`."""
         return super().copy_to_ipu(dst, src)
 
 
@@ -52,14 +53,17 @@ class Variable(HostBacked):
 
     @property
     def replica_grouping(self) -> ReplicaGrouping:
+        """The groups of replicas that start with one value."""
         return self._grouping or self.ir.replica_grouping()
 
     @property
     def retrieval_mode(self) -> str:
+        """What a session reads back: `"one_per_group"` or `"all_replicas"`."""
         return self._retrieval_mode
 
     @property
     def shape_on_replica(self) -> Shape:
+        """The same as `shape`."""
         return self.shape
 
     @property
@@ -69,6 +73,7 @@ class Variable(HostBacked):
 
     @property
     def in_sync_with_ipu(self) -> bool:
+        """False from a run until the variables are next copied to or from the host."""
         return self.ir._in_sync
 
     @property
@@ -113,7 +118,6 @@ def variable(
             file=sys.stderr,
         )
         mapped = False
-    dtype = dtype and as_dtype(dtype)
     array = to_numpy(data, dtype, downcast, not mapped, log2_scale, nan_on_overflow)
 
     shape = array.shape
@@ -139,7 +143,7 @@ def constant(
 ) -> Constant:
     """A tensor of the current graph whose value is `data` on every replica."""
     graph = context.graph
-    array = to_numpy(data, dtype and as_dtype(dtype), downcast, True, log2_scale, nan_on_overflow)
+    array = to_numpy(data, dtype, downcast, True, log2_scale, nan_on_overflow)
     spec = TensorSpec(array.shape, dtypes.dtype.as_dtype(array))
     if dtype is None and spec.dtype._is_float8:
         raise TypeError(f"A float8 constant needs its dtype stated: pass dtype={spec.dtype}.")

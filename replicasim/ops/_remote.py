@@ -9,7 +9,7 @@ from replicasim._arrays import Array, Call
 from replicasim._ir.context import context
 from replicasim._ir.graph import Graph
 from replicasim._ir.ir import Ir
-from replicasim._ir.node import add_node, apply, apply_in_place, check_tensors
+from replicasim._ir.node import Node, add_node, apply, check_tensors
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.remote_buffer import RemoteBuffer
 from replicasim._ir.replica import Replica
@@ -33,9 +33,12 @@ class RemoteTransfer(Op):
 
     def prepare(self, ir: Ir, *inputs: TensorSpec) -> Op:
         # Checked late, since a buffer can grow after ops use it.
-        entries = ir._remote_buffers[self.buffer_id - 1].entries
-        if self.offset is not None and not 0 <= self.offset < entries:
-            raise ProgramError(self._no_entry(self.offset, entries))
+        buffer = ir._remote_buffers[self.buffer_id - 1]
+        if self.offset is not None and not 0 <= self.offset < buffer.entries:
+            raise ProgramError(self._no_entry(self.offset, buffer.entries))
+        moved = self.spec if isinstance(self, RemoteLoad) else inputs[0]
+        if (moved.shape, moved.dtype) != (buffer.tensor_shape, buffer.tensor_dtype):
+            raise ProgramError(f"{moved} does not match buffer {buffer}, which has been changed.")
         return self
 
     def _entry(self, buffer: Array, offset: Array) -> Array:
@@ -100,6 +103,13 @@ def _address(
     return (buffer.remote_buffer_id, None), {"offset": offset}
 
 
+def _transfer(op: Op, t: Tensor, offset: dict[str, Tensor], in_place: bool = False) -> Node:
+    """Add a transfer of `t`. As in PopXL, the offset may lie on any IPU or tile set."""
+    node = add_node(op, {"t": t, **offset}, in_place=in_place, spans_ipus=True)
+    t._placement = t._placement or node.placement
+    return node
+
+
 def remote_load(
     remote_buffer: RemoteBuffer, offset: int | Tensor, name: str | None = None
 ) -> Tensor:
@@ -113,7 +123,8 @@ def remote_load_(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -
     address, inputs = _address(remote_buffer, offset)
     check_tensors(t=t)
     remote_buffer.validate_tensor_matches_buffer(t)
-    result = apply_in_place(RemoteLoadInPlace(*address, remote_buffer._spec), t=t, **inputs)
+    op = RemoteLoadInPlace(*address, remote_buffer._spec)
+    (result,) = _transfer(op, t, inputs, in_place=True).outputs
     t._spec = result.spec
     return result
 
@@ -123,11 +134,13 @@ def remote_store(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -
     address, inputs = _address(remote_buffer, offset)
     check_tensors(t=t)
     remote_buffer.validate_tensor_matches_buffer(t)
-    add_node(RemoteStore(*address), {"t": t, **inputs})
+    _transfer(RemoteStore(*address), t, inputs)
 
 
 def remote_code_load(graph: Graph, destination: str) -> None:
     """Bring a graph's code on chip. Code takes no memory here, so this has no effect."""
+    if not isinstance(graph, Graph):
+        raise TypeError(f"Expected a Graph, not {graph!r}.")
     if graph is context.graph:
         raise ValueError(f"{graph} cannot load the code for itself.")
     if destination != "executable":
