@@ -40,7 +40,7 @@ def divergences(equality: Equality) -> Iterator[Finding]:
     for fault in sorted(faults, key=lambda fault: causes[fault] is not fault):
         cause = causes[fault]
         if cause is fault:
-            lines = list(_explanation(fault, equality))
+            lines = list(_explanation(fault, search))
         else:
             lines = [
                 f"This follows from the difference that reaches '{cause.tensor}' ({cause.source}). "
@@ -61,6 +61,17 @@ class _Search:
         if wanted not in self.trails:
             self.trails[wanted] = trails_to_differences(self.equality, wanted)
         return self.trails[wanted][version]
+
+    def start_of(self, fault: _Fault) -> Version:
+        """Where the part of a difference starts that the reductions on its way do not remove."""
+        trail, wanted = fault.trail, fault.wanted
+        while (reduction := trail.survived) and reduction.step and reduction.step.grouping:
+            across = wanted & self.equality.partitions.of(reduction.step.grouping).positions
+            earlier = None if across is wanted else self._trail(reduction.inputs[0], across)
+            if earlier is None:
+                break
+            trail, wanted = earlier, across
+        return trail.start
 
     def _where(self, trail: Trail, wanted: Partition) -> str:
         key = wanted, self.equality[trail.version]
@@ -176,9 +187,10 @@ def _causes(
     return {fault: cause if blamed[cause] is cause else fault for fault, cause in blamed.items()}
 
 
-def _explanation(fault: _Fault, equality: Equality) -> Iterator[str]:
-    start, survived = fault.trail.start, fault.trail.survived
-    origin, cure = _origin(start, equality)
+def _explanation(fault: _Fault, search: _Search) -> Iterator[str]:
+    start = search.start_of(fault)
+    survived = fault.trail.survived.step if fault.trail.survived else None
+    origin, cure = _origin(start, search.equality)
     if survived and isinstance(survived.op, Grouped):
         yield (
             f"The difference starts at {origin}, and {survived.op.label} ({survived.source}) over "
@@ -195,11 +207,18 @@ def _explanation(fault: _Fault, equality: Equality) -> Iterator[str]:
             f"It decides the branch at {branch.source}. Make the condition equal first: "
             'ops.collectives.replicated_all_reduce(condition, "or").'
         )
-    elif survived and on_stretch and not isinstance(survived.op, AllReduce):
-        yield "Reduce over all the replicas that should agree, and all-gather what was scattered."
-    elif survived and on_stretch:
+    elif survived and on_stretch and start.variable:
+        yield f"All-reduce the partial results that are computed from '{start.variable.name}'."
+    elif survived and on_stretch and isinstance(survived.op, AllReduce):
         yield f"Give the reduction at {survived.source} groups that hold those replicas together."
-    elif not (cure and _is_setting(start) and stretch[-1].version is start):
+    elif survived and on_stretch:
+        yield (
+            "All-reduce the scattered parts between the groups, or scatter over all the replicas. "
+            "Then all-gather them, unless a shard is wanted."
+        )
+    elif cure and _is_setting(start) and stretch[-1].version is start:
+        cure += " If not, all-reduce it."
+    else:
         yield fault.remedy
     if advice := cure or fault.alternative:
         yield advice

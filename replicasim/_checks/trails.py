@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from replicasim._compiler.equality import Equality
 from replicasim._compiler.partitions import Partition
-from replicasim._compiler.program import Step
 from replicasim._compiler.versions import Version
 from replicasim.ops.collectives._reduce import Reducing
 
@@ -21,11 +20,11 @@ class Trail:
     start: Version
     length: int
     # The last reduction on the way, which the difference survived.
-    survived: Step | None
+    survived: Version | None
 
     def extended(self, version: Version) -> Trail:
         step = version.step
-        survived = step if step and isinstance(step.op, Reducing) else self.survived
+        survived = version if step and isinstance(step.op, Reducing) else self.survived
         return Trail(version, self, self.start, self.length + 1, survived)
 
     @property

@@ -96,7 +96,8 @@ def test_tensor_parallelism():
     assert summary(tensor_parallel) == []
     (finding,) = findings(lambda: tensor_parallel(join=False))
     assert finding.tensor == "bias"
-    assert "starts at variable 'split'" in finding.message or "stream 'images'" in finding.message
+    assert "starts at variable 'split'" in finding.message
+    assert "All-reduce the partial results" in finding.message
     assert findings(lambda: tensor_parallel(data_parallel=pairs))[0].tensor == "split"
 
 

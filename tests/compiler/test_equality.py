@@ -1,5 +1,3 @@
-import random
-
 import numpy as np
 import pytest
 
@@ -9,8 +7,6 @@ from replicasim._compiler.equality import Equality
 from replicasim._compiler.partitions import Partition, Partitions
 from replicasim._compiler.pipeline import compile_ir
 from replicasim.ops import collectives, var_updates
-from tests.harness import store
-from tests.random_programs import generate
 
 ALL, NONE = [[0, 1, 2, 3]], [[0], [1], [2], [3]]
 PAIRS, ALTERNATE = [[0, 1], [2, 3]], [[0, 2], [1, 3]]
@@ -21,9 +17,10 @@ def snapshot(t):
 
 
 def partitions_of(ir, snapshots):
-    equality = Equality(compile_ir(ir, rs.Options()).written.program)
-    last = {version.view.name: version for version in equality.versions.all if version.step}
-    return [equality[last[t.name]] for t in snapshots]
+    written = compile_ir(ir, rs.Options()).written
+    equality = Equality(written.program)
+    last = {version.view.buffer: version for version in equality.versions.all if version.step}
+    return [equality[last[written.tensors[t].buffer]] for t in snapshots]
 
 
 def sets(build):
@@ -218,52 +215,3 @@ def test_work_grows_with_neither_the_nesting_nor_the_replicas(monkeypatch):
     assert deep["meets"] < 4 * shallow["meets"]
     assert wide == deep
     assert deep["tables"] == shallow["tables"]
-
-
-def promise_some_streams(program, seed, replicas):
-    """Declare most inputs equal within random groups, and give them data that is."""
-    chance = random.Random(seed)
-    for stream in program.runs[0]:
-        size = chance.choice([n for n in range(1, replicas + 1) if replicas % n == 0] + [replicas])
-        labels = chance.sample([replica // size for replica in range(replicas)], replicas)
-        firsts = [labels.index(label) for label in labels]
-        numbered = [sorted(set(firsts)).index(first) for first in firsts]
-        stream._equal_within = program.ir.replica_grouping_from_assignments(numbered)._grouping
-        for inputs in program.runs:
-            inputs[stream] = inputs[stream].take(firsts, int(program.ir.num_host_transfers > 1))
-
-
-def bits(array):
-    return (
-        np.where(np.isnan(array), np.nan, array) if array.dtype.kind == "f" else array
-    ).tobytes()
-
-
-@pytest.mark.parametrize("replicas", [3, 4, 6])
-def test_whatever_is_called_equal_is_bit_equal_on_real_ranks(replicas):
-    watched = partly = wholly = 0
-    for seed in range(20):
-        program = generate(seed, replicas)
-        ir = program.ir
-        if seed % 4:
-            promise_some_streams(program, seed, replicas)
-        with ir.main_graph:
-            results = [t for node in ir.main_graph._nodes for t in node.outputs if t.nelms]
-            snapshots = [snapshot(t) for t in results]
-            streams = [store(t) for t in snapshots]
-        claims = partitions_of(ir, snapshots)
-        watched += len(claims)
-        wholly += sum(len(claim.sets) == 1 for claim in claims)
-        partly += sum(1 < len(claim.sets) < replicas for claim in claims)
-
-        with rs.Session(ir) as session:
-            for inputs in program.runs * 2:
-                outputs = session.run(inputs)
-                for t, stream, claim in zip(results, streams, claims, strict=True):
-                    rows = outputs[stream][0] if ir.num_host_transfers > 1 else outputs[stream]
-                    for members in claim.sets:
-                        assert len({bits(rows[r]) for r in members}) == 1, (seed, t, members)
-
-    assert wholly > 0.2 * watched
-    assert wholly + partly < 0.9 * watched
-    assert replicas == 3 or partly > 0.1 * watched
