@@ -136,10 +136,12 @@ class ReplicaGrouping:
 
     @property
     def group_size(self) -> int:
+        """The number of replicas in each group."""
         return self._grouping.size
 
     @property
     def num_groups(self) -> int:
+        """The number of groups."""
         return self._grouping.count
 
     @property
@@ -154,6 +156,7 @@ class ReplicaGrouping:
 
     @property
     def stride(self) -> int:
+        """The gap between a group's members. Raises `NotImplementedError` unless `is_const`."""
         if self._grouping.stride is None:
             raise NotImplementedError(f"No one stride describes {self}.")
         return self._grouping.stride

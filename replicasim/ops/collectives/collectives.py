@@ -9,6 +9,8 @@ __all__ = ["CollectiveOps", "CommGroup", "CommGroupType", "to_collective_op"]
 
 
 class CommGroupType(Enum):
+    """PopART's kinds of group, as names only. Collectives take a `ReplicaGrouping`."""
+
     All = 0
     Consecutive = 1
     Orthogonal = 2
