@@ -1,0 +1,167 @@
+"""Write docs/api.md from the public signatures and docstrings: python scripts/api_reference.py"""
+
+import importlib
+import inspect
+import pkgutil
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from enum import EnumType
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import replicasim
+
+PAGE = Path(__file__).parents[1] / "docs" / "api.md"
+
+INTRODUCTION = """\
+# API reference
+
+Every public name, with its signature and contract. `help()` gives the details of each.
+
+Names are relative to `replicasim`, and work under `popxl` too after `replicasim.compat.install()`.
+A name that several modules export stands once, under its shortest path. An op whose name ends in
+`_` overwrites its first argument or returns a view of it.
+
+`python scripts/api_reference.py` writes this page from the source, so edit the docstrings.
+"""
+
+# The modules, or packages, that define each topic's functions and classes.
+TOPICS = {
+    "Programs and graphs": "_ir.ir _ir.graph module",
+    "Tensors": "_ir.tensor _ir.variables _ir.spec",
+    "Contexts": "_ir.context context",
+    "Sessions": "session _compiler _launch compat",
+    "Streams": "_ir.streams ops._host",
+    "Remote and sharded storage": "_ir.remote_buffer _ir.remote_variables ops._remote",
+    "Replica groups": "_ir.grouping",
+    "Collectives": "ops.collectives",
+    "Calls, loops and branches": "ops.call ops._repeat ops.conditional",
+    "Transforms": "transforms",
+    "Arithmetic": "ops._arithmetic ops._scaled ops._unary ops._matmul",
+    "Logic": "ops._logic",
+    "Reductions and sorting": "ops._reductions ops._row_reductions ops._sorting",
+    "Shapes and slices": "ops._shape ops._slicing",
+    "Indexing": "ops._gather ops._scatter ops._dynamic",
+    "Activations, norms and losses": (
+        "ops._activations ops._softmax ops._norms ops.negative_log_likelihood"
+    ),
+    "Images": "ops.conv ops._pooling ops._resampling ops._roi_align",
+    "Random numbers": "ops._random random_seed",
+    "Optimiser updates": "ops.var_updates",
+    "Float8": "ops._float8 fp8_utils",
+    "Utility ops": "ops._utility",
+    "Custom ops": "ops._custom ops.utils _ir.node",
+    "Tiles and locations": "_tiles _tile_mapping _ir.locations",
+    "Data types and host data": "dtypes utils testing",
+    "Errors": "errors",
+}
+OTHER_TOPIC = "Checks and reports"
+
+
+def public_modules(module: ModuleType = replicasim) -> Iterator[ModuleType]:
+    yield module
+    for found in pkgutil.iter_modules(getattr(module, "__path__", [])):
+        if not found.name.startswith("_"):
+            yield from public_modules(importlib.import_module(f"{module.__name__}.{found.name}"))
+
+
+def exports(module: ModuleType) -> dict[str, Any]:
+    """What `from module import *` gives, without modules."""
+    names = getattr(module, "__all__", [name for name in vars(module) if name[0] != "_"])
+    found = {name: getattr(module, name) for name in sorted(names)}
+    return {name: value for name, value in found.items() if not inspect.ismodule(value)}
+
+
+def public_objects() -> dict[str, Any]:
+    """Each export under its shortest path."""
+    first: dict[tuple[str, int], tuple[str, Any]] = {}
+    for module in sorted(public_modules(), key=lambda module: module.__name__.count(".")):
+        for name, value in exports(module).items():
+            path = f"{module.__name__}.{name}".removeprefix("replicasim.")
+            first.setdefault((name, id(value)), (path, value))
+    return dict(first.values())
+
+
+def documented() -> Iterator[tuple[str, str, Any]]:
+    """The topic, path and object of each function, class and member."""
+    objects = public_objects()
+    classes = [value for value in objects.values() if inspect.isclass(value)]
+    for path, value in objects.items():
+        if inspect.isfunction(value) or inspect.isclass(value):
+            yield _topic(value), path, value
+        if inspect.isclass(value):
+            for name, member in _members(value, classes):
+                yield _topic(value), f"{path}.{name}", member
+
+
+def _members(cls: type, public: list[type]) -> Iterator[tuple[str, Any]]:
+    """Its methods and properties, but not those that it takes from a class that is listed too."""
+    bases = [base for base in cls.__mro__[1:] if base in public]
+    for name, member in inspect.getmembers(cls):
+        ours = inspect.isfunction(member) or inspect.ismethod(member)
+        inherited = any(
+            inspect.getattr_static(base, name, None) is inspect.getattr_static(cls, name, None)
+            for base in bases
+        )
+        if name[0] != "_" and (ours or isinstance(member, property)) and not inherited:
+            yield name, member
+
+
+def _topic(value: Any) -> str:
+    for topic, homes in TOPICS.items():
+        if f"{value.__module__}.".startswith(tuple(f"replicasim.{h}." for h in homes.split())):
+            return topic
+    return OTHER_TOPIC
+
+
+def contract(value: Any) -> str:
+    """The first paragraph of the docstring on one line, or nothing if none was written."""
+    text = (value.__doc__ if inspect.isclass(value) else inspect.getdoc(value)) or ""
+    if inspect.isclass(value) and text.startswith(f"{value.__name__}("):
+        return ""  # What `dataclass` makes up.
+    return " ".join(text.split("\n\n")[0].split())
+
+
+def _signature(path: str, value: Any) -> str:
+    if isinstance(value, EnumType):
+        return f"{path}.{{{', '.join(value.__members__)}}}"
+    if isinstance(value, property) or (inspect.isclass(value) and issubclass(value, Exception)):
+        return path
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(value).parameters.values()
+        if parameter.name != "self"
+    ]
+    if inspect.isclass(value) and (not parameters or any(p.name[0] == "_" for p in parameters)):
+        return path  # Users are given these, or subclass them.
+    text = f"{path}{inspect.Signature(parameters)}".replace("popxl.dtypes.", "")
+    return re.sub(r"<(\w+\.\w+): \d+>", r"\1", text)  # An enum's member, without its number.
+
+
+def _table(title: str, columns: tuple[str, str], rows: list[tuple[str, str]]) -> str:
+    cells = [[cell.replace("|", "\\|") for cell in row] for row in (columns, ("---",) * 2, *rows)]
+    return f"## {title}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in cells)
+
+
+def page() -> str:
+    rows = defaultdict(list)
+    for topic, path, value in documented():
+        rows[topic].append((f"`{_signature(path, value)}`", contract(value)))
+    topics = [topic for topic in (*TOPICS, OTHER_TOPIC) if topic in rows]
+    tables = [_table(topic, ("Name", "Contract"), rows[topic]) for topic in topics]
+
+    values = defaultdict(list)
+    for path, value in public_objects().items():
+        if isinstance(value, replicasim.dtype):
+            values["Dtypes"].append(f"`{path}`")
+        elif not (inspect.isfunction(value) or inspect.isclass(value)):
+            is_type = type(value).__module__ in ("typing", "types", "collections.abc")
+            values["Types for annotations" if is_type else "Constants"].append(f"`{path}`")
+    listed = [(kind, ", ".join(names)) for kind, names in values.items()]
+    return "\n".join([INTRODUCTION, *tables, _table("Values", ("Kind", "Names"), listed)])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
