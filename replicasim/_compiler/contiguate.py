@@ -8,24 +8,24 @@ collectives go only when nothing else can.
 import heapq
 from collections.abc import Hashable, Iterator
 
-from replicasim._compiler.dependencies import dependencies
+from replicasim._compiler.dependencies import Footprint, dependencies
 from replicasim._compiler.merge import merge_class
 from replicasim._compiler.options import Options
 from replicasim._compiler.program import Block, Program, Step
 
 
 def contiguate(program: Program) -> Program:
+    known: dict[Step, Footprint] = {}
+
     def reordered(block: Block) -> Iterator[Step]:
-        return (
-            block[position].with_blocks(reordered) for position in _order(block, program.options)
-        )
+        order = _order(block, dependencies(block, known), program.options)
+        return (block[position].with_blocks(reordered) for position in order)
 
     return program.with_blocks(reordered)
 
 
-def _order(block: Block, options: Options) -> Iterator[int]:
+def _order(block: Block, before: list[set[int]], options: Options) -> Iterator[int]:
     classes = [merge_class(step, options) for step in block]
-    before = dependencies(block)
     after: list[list[int]] = [[] for _ in block]
     # The longest chain of collectives that starts at each step.
     chain = [0] * len(block)

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 
-from replicasim._compiler.dependencies import dependencies
+from replicasim._compiler.dependencies import Footprint, dependencies
 from replicasim._compiler.options import Options
 from replicasim._compiler.program import Block, Program, Step
 from replicasim.ops.collectives._exchange import Collective, Merged
@@ -26,15 +26,17 @@ def whole_bytes(step: Step) -> int:
 
 def merge(program: Program) -> Program:
     options = program.options
+    known: dict[Step, Footprint] = {}
 
     def merged(block: Block) -> Iterator[Step]:
         run: list[Step] = []
         run_class, run_bytes = None, 0
-        for position, (step, before) in enumerate(zip(block, dependencies(block), strict=True)):
+        before = dependencies(block, known)
+        for position, step in enumerate(block):
             step_class = merge_class(step, options)
             if run and (
                 step_class != run_class
-                or max(before, default=-1) >= position - len(run)
+                or max(before[position], default=-1) >= position - len(run)
                 or run_bytes + whole_bytes(step) > options.merge_limit
             ):
                 yield _as_one(run)
