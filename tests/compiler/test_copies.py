@@ -44,6 +44,14 @@ def test_a_copy_stays_if_a_write_would_show(written):
     assert copies(build) == 1
 
 
+def test_an_in_place_op_never_reads_another_view_of_what_it_writes():
+    def build():
+        w = weight(shape=(2, 2))
+        ops.add_(w, ops.transpose(w))
+
+    assert copies(build) == 1
+
+
 def test_a_write_after_the_copys_last_use_does_not_keep_it():
     def build():
         w = weight()
