@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -135,7 +136,7 @@ def checked_data(variable: object, data: Any) -> Array:
     if not isinstance(variable, Variable):
         raise TypeError(f"Tensor {getattr(variable, 'id', variable)} is not of type Variable.")
     what, dtype = f"variable '{variable.name}'", variable.dtype
-    if isinstance(data, int | float | complex):
+    if isinstance(data, Number | np.bool):
         if dtype._is_float8:
             raise TypeError(f"A number cannot be written to the float8 {what}. Encode it first.")
         data = to_numpy(data, dtype)
