@@ -2,6 +2,7 @@
 
 Plain pytest runs every test that is not marked `mpi`; its sessions start their own ranks.
 `mpiexec -n 4 python -m pytest --with-mpi` runs those marked `mpi` or `any_launch`, on every rank.
+Those marked `huge` need over 16 GB, and run only with `pytest -m huge`.
 """
 
 import os
@@ -14,10 +15,13 @@ from replicasim import _launch
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "any_launch: runs both in plain pytest and under mpiexec")
+    config.addinivalue_line("markers", "huge: needs much memory, so runs only when asked for")
 
 
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
+        if item.get_closest_marker("huge"):
+            return config.getoption("markexpr") == "huge"
         if not config.getoption("--with-mpi"):
             return not item.get_closest_marker("mpi")
         return item.get_closest_marker("mpi") or item.get_closest_marker("any_launch")

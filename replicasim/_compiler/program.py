@@ -59,10 +59,11 @@ class Step:
 
 def walk(block: Iterable[Step]) -> Iterator[Step]:
     """Every step, each before those nested in it."""
-    for step in block:
-        yield step
-        for nested in step.blocks:
-            yield from walk(nested)
+    pending = list(block)[::-1]
+    while pending:
+        yield (step := pending.pop())
+        for nested in reversed(step.blocks):
+            pending += reversed(nested)
 
 
 def groupings_in(block: Iterable[Step]) -> tuple[Grouping, ...]:

@@ -1,6 +1,7 @@
 """Ranks that a host starts for itself. The host is none of them, and never starts MPI."""
 
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -34,6 +35,7 @@ class Pool(Crew):
         self._sockets: dict[tuple[str, int], SocketChannel] = {}
         self._ranks: dict[int, psutil.Process] = {}
         self._ending = threading.Lock()
+        _allow_open_files(size)
         self._start(size)
         super().__init__([self._sockets["commands", rank] for rank in range(size)])
         lines = {rank: self._sockets["watchdog", rank] for rank in range(size)}
@@ -140,6 +142,16 @@ class Pool(Crew):
             _kill_all(job)
             self._launcher.kill()
             self._launcher.wait()
+
+
+def _allow_open_files(ranks: int) -> None:
+    """The host and the launcher each hold a few descriptors a rank, and the usual limit is low."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 256 + 8 * ranks
+    if 0 <= soft < wanted:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
+        )
 
 
 def _kill_all(processes: Iterable[psutil.Process]) -> None:
