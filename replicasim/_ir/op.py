@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar, dataclass_transform
 
@@ -55,7 +56,9 @@ class Op:
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
-        dataclass(frozen=True)(cls)
+        # Most ops add no attribute, and a dataclass takes a millisecond of each rank's start.
+        if inspect.get_annotations(cls) or not is_dataclass(cls):
+            dataclass(frozen=True)(cls)
 
     @property
     def label(self) -> str:

@@ -22,7 +22,7 @@ from replicasim._words import byte_size, counted
 from replicasim.errors import LaunchError
 
 # What Python, NumPy and MPI take on a rank that they do not share with the others.
-_RANK_BYTES = 28 * 2**20
+_RANK_BYTES = 35 * 2**20
 
 _pools: list[Pool] = []
 _pools_lock = threading.Lock()
