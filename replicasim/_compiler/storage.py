@@ -51,7 +51,7 @@ class Window:
     def dense(shape: Shape) -> Window:
         return Window(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
-    def _runs(self) -> list[tuple[int, int]]:
+    def runs(self) -> list[tuple[int, int]]:
         """The length and stride of each axis, with those merged that one stride can span."""
         runs: list[tuple[int, int]] = []
         for extent, stride in zip(self.shape, self.strides, strict=True):
@@ -63,12 +63,12 @@ class Window:
 
     @property
     def is_dense(self) -> bool:
-        return [stride for _, stride in self._runs()] in ([], [1])
+        return [stride for _, stride in self.runs()] in ([], [1])
 
     def reshape(self, shape: Shape, /) -> Window | None:
         if 0 in shape:
             return Window.dense(shape)
-        runs = iter(self._runs())
+        runs = iter(self.runs())
         strides, left, step = [], 1, 1
         for extent in shape:
             if left == 1 and extent > 1:

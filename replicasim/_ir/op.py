@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar, datacl
 import numpy as np
 
 from replicasim._arrays import Array, Call, Shape
+from replicasim._ir.cost import Cost, copy, sweep
 from replicasim._ir.spec import TensorSpec
 from replicasim._tiles import Target, TileMapping
 from replicasim.errors import ProgramError
@@ -126,6 +127,14 @@ class Op:
         """How many results `compute` returns."""
         return 1
 
+    def cost(self, *operands: Any, **_: Any) -> Cost:
+        """What the kernel does, from the specs of the arrays that `bind` is given.
+
+        By default one pass over them all, or a few for `compute`, which makes temporaries.
+        """
+        one = sweep(*operands) if self.elementwise else sum(map(sweep, operands), Cost())
+        return one * 3 if type(self).bind is Op.bind else one
+
     def layout(self, index: int, spec: TensorSpec, target: Target, tile: int) -> TileMapping | None:
         """The mapping that it asks for on one input, starting from `tile`, if it has a wish."""
         return None
@@ -175,6 +184,9 @@ class Copy(Op):
 
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
         yield bind_copy(out, x)
+
+    def cost(self, out: TensorSpec, x: TensorSpec) -> Cost:
+        return copy(out, x)
 
 
 def bind_copy(out: Array, x: Array) -> Call:

@@ -14,7 +14,7 @@ from replicasim._tiles.copies import Copy, dealt, member_copies, share, tiles_cu
 from replicasim._tiles.cover import SMALL_TENSOR, indices_on, tile_table
 from replicasim._tiles.layouts import from_intervals
 from replicasim._tiles.mapping import TileMapping
-from replicasim._tiles.pieces import Indices
+from replicasim._tiles.pieces import Indices, Piece
 
 Array = NDArray[Any]
 Call = Callable[[], object]
@@ -97,6 +97,16 @@ class Reorder:
             call()
         return whole
 
+    def moves(self) -> tuple[int, int]:
+        """The strided copies that move the first shard, and their contiguous runs.
+
+        There are none if it is moved by a table of indices.
+        """
+        pieces = self._strided_pieces()
+        copies = [] if pieces is None else list(member_copies(pieces, 0, self.shards))
+        runs = (prod(axis[0] for axis in copy.axes if axis[1:] != (1, 1)) for copy in copies)
+        return len(copies), sum(runs)
+
     def _by_member(self, rows: Array) -> dict[int, Array]:
         if rows.shape != (self.shards, self.shard_size):
             raise ValueError(f"rows need shape {(self.shards, self.shard_size)}, not {rows.shape}")
@@ -115,18 +125,22 @@ class Reorder:
                 calls.append(partial(bits[count:].view(np.uint8).fill, 0))
         return calls + self._bind_moves(flat, unpadded, undo) if unpadded else calls
 
+    def _strided_pieces(self) -> list[Piece] | None:
+        """What strided copies move, if they can and no table of indices would be smaller."""
+        if not self.is_strided:
+            return None
+        pieces = tiles_cut_alike(self.mapping, self.shards)
+        is_few = (len(pieces) - 1) * _INDICES_PER_COPY <= self.shard_size
+        return pieces if is_few or prod(self.mapping.shape) > SMALL_TENSOR else None
+
     def _bind_moves(self, flat: Array, shards: dict[int, Array], undo: bool) -> list[Call]:
-        """Strided copies if possible, unless a table of indices would be smaller than they are."""
-        is_small = flat.size <= SMALL_TENSOR
-        if self.is_strided:
-            pieces = tiles_cut_alike(self.mapping, self.shards)
-            if not is_small or (len(pieces) - 1) * _INDICES_PER_COPY <= self.shard_size:
-                return [
-                    _bind_copy(flat, copy, shard, undo)
-                    for member, shard in shards.items()
-                    for copy in member_copies(pieces, member, self.shards)
-                ]
-        if is_small:
+        if (pieces := self._strided_pieces()) is not None:
+            return [
+                _bind_copy(flat, copy, shard, undo)
+                for member, shard in shards.items()
+                for copy in member_copies(pieces, member, self.shards)
+            ]
+        if flat.size <= SMALL_TENSOR:
             indices = _shard_indices(self)
             return [_bind_indexed(flat, indices[k], shard, undo) for k, shard in shards.items()]
         return [partial(self._move_tile_by_tile, flat, shards, undo)]

@@ -26,6 +26,8 @@ class Activation(Elementwise):
 
 
 class Relu(Activation):
+    exponentials = 0.1
+
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
         # Against a scalar, clip has the faster loop, and maximum is the cheaper call.
         yield bind_clip(out, x, 0, math.inf) if x.size > 2048 else into(out, np.maximum, x, 0)
@@ -35,6 +37,9 @@ class Relu(Activation):
 
 
 class ReluGrad(Elementwise):
+    further_passes = (2, 0)
+    exponentials = 0.1
+
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
         for out, g, y, positive in blocks(replica, [*operands], bool):
             yield into(positive, np.greater, y, 0)
@@ -46,12 +51,15 @@ class ReluGrad(Elementwise):
 
 class Tanh(Activation):
     ufunc = np.tanh
+    exponentials = 2
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(TanhGrad(), g=g, y=y)
 
 
 class TanhGrad(Elementwise, FusedGradient):
+    further_passes = (2, 0)
+
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
         for out, g, y in blocks(replica, [*operands]):
             yield into(out, np.square, y)
@@ -86,6 +94,9 @@ def _gated_grad(out: Array, g: Array, divisor: Array, stretch: Array) -> Iterato
 
 
 class Gelu(Activation):
+    further_passes = (4, 2)
+    exponentials = 1
+
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
         for out, x, work in blocks(replica, [*operands], operands[0].dtype):
             yield into(work, np.square, x)
@@ -97,6 +108,9 @@ class Gelu(Activation):
 
 
 class GeluGrad(Elementwise, FusedGradient):
+    further_passes = (9, 6)
+    exponentials = 1
+
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
         dtype = operands[0].dtype
         for out, g, x, divisor, work in blocks(replica, [*operands], dtype, dtype):
@@ -109,6 +123,9 @@ class GeluGrad(Elementwise, FusedGradient):
 
 
 class Swish(Activation):
+    further_passes = (2, 1)
+    exponentials = 1
+
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
         for out, x, divisor in blocks(replica, [*operands], operands[0].dtype):
             yield from _swish_divisor(divisor, x)
@@ -119,6 +136,9 @@ class Swish(Activation):
 
 
 class SwishGrad(Elementwise, FusedGradient):
+    further_passes = (5, 3)
+    exponentials = 1
+
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
         for out, g, x, divisor in blocks(replica, [*operands], operands[0].dtype):
             yield from _swish_divisor(divisor, x)
@@ -126,6 +146,9 @@ class SwishGrad(Elementwise, FusedGradient):
 
 
 class Geluerf(Activation):
+    further_passes = (0, 1)
+    exponentials = 12
+
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
         from scipy.special import ndtr
 
@@ -138,6 +161,9 @@ class Geluerf(Activation):
 
 
 class GeluerfGrad(Elementwise, FusedGradient):
+    further_passes = (4, 3)
+    exponentials = 13
+
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
         from scipy.special import ndtr
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from replicasim import ops
 from replicasim._arrays import Array, Call
+from replicasim._ir import cost
+from replicasim._ir.cost import Cost
 from replicasim._ir.node import apply, apply_in_place, check_tensors, numbered
 from replicasim._ir.op import bind_copy
 from replicasim._ir.replica import Replica
@@ -79,12 +81,15 @@ class Div(Numeric):
 
 class Fmod(Real):
     ufunc = np.fmod
+    exponentials = 8
 
     def grad(self, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
         return sum_to(g, a.shape), None
 
 
 class Pow(Numeric):
+    further_passes = (1, 0)
+
     def bind(self, replica: Replica, out: Array, x: Array, e: Array) -> Iterable[Call]:
         if out.dtype.kind == "i":
             return [partial(_integer_power, out, x, e)]
@@ -128,6 +133,9 @@ class Maximum(Elementwise):
         for index, x in enumerate(rest):
             yield partial(np.maximum, out if index else first, x, out=out)
 
+    def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
+        return cost.passes(out, binary=max(1, len(inputs) - 1))
+
     def grad(self, g: Tensor, y: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
         return [masked(g, ops.equal(x, y)) for x in inputs]
 
@@ -145,6 +153,9 @@ class AddN(Elementwise):
             total = out if not queue else a if a_is_ours else replica.scratch(out.shape, out.dtype)
             yield partial(np.add, a, b, out=total)
             queue.append((total, True))
+
+    def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
+        return cost.passes(out, binary=max(1, len(inputs) - 1))
 
     def grad(self, g: Tensor, y: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
         return [sum_to(g, x.shape) for x in inputs]

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replicasim._arrays import Array, Call
+from replicasim._ir import cost
+from replicasim._ir.cost import Cost
 from replicasim._ir.node import apply, check_tensors, op_error
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
@@ -77,6 +79,16 @@ class Convolution(Op):
             matrices = windows.reshape(len(windows), self.geometry.groups, rows, math.prod(counts))
             yield Unfolding(samples, matrices, pairs)
 
+    def unfolded_cost(self, data: TensorSpec, responses: TensorSpec) -> Cost:
+        """A copy for each kernel position, and a product for each sample and group."""
+        axes, groups, (batch, channels) = self.geometry.axes, self.geometry.groups, data.shape[:2]
+        taps, windows = math.prod(a.kernel for a in axes), math.prod(a.outputs for a in axes)
+        size, itemsize = batch * channels * taps * windows, data.dtype.as_numpy().itemsize
+        calls = 2 * taps * math.ceil(size / _UNFOLDED_ELEMENTS)
+        copies = Cost(calls, 3 * size * itemsize, rows=size / max(1, axes[-1].outputs))
+        filters, inner = responses.shape[1] // groups, channels // groups * taps
+        return copies + cost.products(batch * groups, filters, inner, windows, itemsize)
+
 
 class Conv(Convolution):
     def infer(self, x: TensorSpec, weight: TensorSpec) -> TensorSpec:
@@ -88,6 +100,9 @@ class Conv(Convolution):
         for run in self.unfoldings(replica, x):
             yield from run.unfold()
             yield partial(np.matmul, filters, run.matrices, out=responses[run.samples])
+
+    def cost(self, out: TensorSpec, x: TensorSpec, weight: TensorSpec) -> Cost:
+        return self.unfolded_cost(x, out)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         return (
@@ -107,6 +122,9 @@ class ConvTranspose(Convolution):
         for run in self.unfoldings(replica, out):
             yield partial(np.matmul, filters.mT, responses[run.samples], out=run.matrices)
             yield from run.fold()
+
+    def cost(self, out: TensorSpec, x: TensorSpec, weight: TensorSpec) -> Cost:
+        return self.unfolded_cost(out, x)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         return (
@@ -128,6 +146,9 @@ class ConvWeightGrad(Convolution):
         for run in self.unfoldings(replica, x):
             yield from run.unfold()
             yield partial(_add_products, filters, responses[run.samples], run.matrices.mT, term)
+
+    def cost(self, out: TensorSpec, x: TensorSpec, responses: TensorSpec) -> Cost:
+        return self.unfolded_cost(x, responses)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor, responses: Tensor) -> tuple[Tensor, Tensor]:
         return (

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from replicasim._arrays import Array, Call, Shape, same_memory
+from replicasim._ir import cost
+from replicasim._ir.cost import Cost
 from replicasim._ir.node import apply, apply_in_place, check_tensors, op_error
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
@@ -89,6 +91,9 @@ class DynamicSlice(_Windowed):
 
         yield call
 
+    def cost(self, out: TensorSpec, t: TensorSpec, index: TensorSpec) -> Cost:
+        return cost.copy(out, out) + Cost(calls=1)
+
     def grad(self, g: Tensor, y: Tensor, t: Tensor, index: Tensor) -> tuple[Tensor, None]:
         op = DynamicUpdate(self.axes, self.sizes)
         return apply(op, t=_zeros_like(t), index=index, t_update=g), None
@@ -107,6 +112,10 @@ class DynamicUpdate(_Windowed):
         if not same_memory(out, t):
             yield bind_copy(out, t)
         yield call
+
+    def cost(self, out: TensorSpec, t: TensorSpec, index: TensorSpec, update: TensorSpec) -> Cost:
+        # As in place, which is how a loop fills a tensor.
+        return cost.copy(update, update) + Cost(calls=1)
 
     def grad(
         self, g: Tensor, y: Tensor, t: Tensor, index: Tensor, update: Tensor

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from replicasim._arrays import Array, Call, Shape
+from replicasim._ir import cost
+from replicasim._ir.cost import Cost
 from replicasim._ir.node import apply
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
@@ -42,6 +44,10 @@ class Elementwise(Op):
 
     elementwise = strided = True
     ufunc: ClassVar[np.ufunc]
+    # For estimates: the kernel's calls after the first that read one array, and two; and the time
+    # of its arithmetic, as a multiple of that of `exp`.
+    further_passes: ClassVar[tuple[int, int]] = (0, 0)
+    exponentials: ClassVar[float] = 0
 
     def infer(self, *inputs: Any, **_: Any) -> TensorSpec:
         first: TensorSpec = inputs[0]
@@ -53,6 +59,12 @@ class Elementwise(Op):
 
     def bind(self, replica: Replica, *operands: Any, **_: Any) -> Iterable[Call]:
         yield partial(self.ufunc, *operands[1:], out=operands[0])
+
+    def cost(self, *operands: Any, **_: Any) -> Cost:
+        unary, binary = self.further_passes
+        out = operands[0]
+        work = cost.passes(out, unary, binary) + cost.exponentials(out, self.exponentials)
+        return super().cost(*operands) + work
 
 
 class Numeric(Elementwise):
@@ -99,6 +111,9 @@ class SumTo(Op):
         kept = out[(None,) * (x.ndim - out.ndim) + (...,)]
         axes = tuple(axis for axis in range(x.ndim) if kept.shape[axis] != x.shape[axis])
         yield partial(np.add.reduce, x, axes, out.dtype, kept, True)
+
+    def cost(self, out: TensorSpec, x: TensorSpec) -> Cost:
+        return cost.reduction(out, x, along_rows=out.shape[-1:] != x.shape[-1:])
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return broadcast_to(g, x.shape)

@@ -10,6 +10,7 @@ import numpy as np
 from replicasim import dtypes
 from replicasim._arrays import Array, Call
 from replicasim._float8_codes import FORMATS, LOG2_SCALES, decode, encode
+from replicasim._ir.cost import Cost
 from replicasim._ir.ir import Ir
 from replicasim._ir.node import apply, check_tensors, derived_name
 from replicasim._ir.op import Op
@@ -105,6 +106,11 @@ class Float8Product(Pow2Scaled):
         yield partial(_decode_into, decoded[1], b)
         yield from self.product.bind(replica, out, *decoded)
         yield lambda: np.ldexp(out, self.exponent(log2_scale), out=out)
+
+    def cost(self, out: TensorSpec, a: TensorSpec, b: TensorSpec, log2_scale: TensorSpec) -> Cost:
+        wide = [TensorSpec(x.shape, dtypes.float32) for x in (out, a, b)]
+        codes = Cost(calls=10, elements=2 * (a.nelms + b.nelms), conversions=out.nelms)
+        return self.product.cost(*wide) + codes
 
 
 def _decode_into(out: Array, codes: Array) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from replicasim import dtypes
 from replicasim._arrays import Array, Call, Shape
+from replicasim._ir.cost import Cost
 from replicasim._ir.node import apply, check_tensor_ipu_and_tile_set, check_tensors, op_error
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
@@ -107,6 +108,10 @@ class Gather(Op):
         if taken is not out:
             yield bind_copy(out, taken)
 
+    def cost(self, out: TensorSpec, table: TensorSpec, indices: TensorSpec) -> Cost:
+        runs = math.prod(table.shape[: self.axis]) * indices.nelms
+        return Cost(calls=5, streamed=2 * out.nbytes, elements=2 * runs)
+
     def grad(self, g: Tensor, y: Tensor, table: Tensor, indices: Tensor) -> tuple[Tensor, None]:
         return apply(GatherGrad(self.axis, table.shape), g=g, indices=indices), None
 
@@ -121,6 +126,9 @@ class GatherGrad(Op):
     def bind(self, replica: Replica, out: Array, g: Array, indices: Array) -> Iterable[Call]:
         yield partial(out.fill, 0)
         yield from bind_scatter_add(replica, out, indices, g, self.axis)
+
+    def cost(self, out: TensorSpec, g: TensorSpec, indices: TensorSpec) -> Cost:
+        return Cost(calls=15, streamed=out.nbytes, elements=2 * g.nelms, scratch=3 * g.nbytes)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor, indices: Tensor) -> tuple[Tensor, None]:
         return gather(g, indices, self.axis), None

@@ -6,6 +6,7 @@ import numpy as np
 
 from replicasim._arrays import Array, Call
 from replicasim._ir.context import context
+from replicasim._ir.cost import Cost
 from replicasim._ir.node import add_node, apply, check_tensors
 from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
@@ -23,6 +24,9 @@ class Transfer(Op):
     @property
     def effect(self) -> Hashable:
         return "stream", self.stream
+
+    def cost(self, x: TensorSpec) -> Cost:
+        return Cost(calls=2, streamed=2 * x.nbytes)
 
 
 class HostLoad(Transfer):

@@ -89,6 +89,7 @@ class Greater(Comparison):
 
 class Where(Elementwise):
     moves_data = True
+    further_passes = (0, 2)
 
     def infer(self, condition: TensorSpec, a: TensorSpec, b: TensorSpec) -> TensorSpec:
         require_one_dtype(a, b)

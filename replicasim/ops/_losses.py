@@ -8,6 +8,7 @@ import numpy as np
 
 from replicasim import dtypes
 from replicasim._arrays import Array, Call
+from replicasim._ir.cost import Cost
 from replicasim._ir.node import apply
 from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
@@ -112,6 +113,9 @@ class NllLoss(Likelihood):
 
         yield call
 
+    def cost(self, loss: TensorSpec, probs: TensorSpec, labels: TensorSpec) -> Cost:
+        return Cost(calls=10, elements=4 * labels.nelms)
+
     def grad(self, g: Tensor, loss: Tensor, probs: Tensor, labels: Tensor) -> tuple[Tensor, None]:
         return apply(NllLossGrad(self), g=g, probs=probs, labels=labels), None
 
@@ -141,6 +145,9 @@ class NllLossGrad(FusedGradient):
             out[positions] = p[rows]
 
         yield call
+
+    def cost(self, out: TensorSpec, g: TensorSpec, probs: TensorSpec, labels: TensorSpec) -> Cost:
+        return Cost(calls=12, streamed=out.nbytes, elements=4 * labels.nelms)
 
 
 class NllLossWithSoftmaxGrad(Likelihood):
@@ -179,3 +186,8 @@ class NllLossWithSoftmaxGrad(Likelihood):
             bound.store_loss(loss, picked)
 
         yield call
+
+    def cost(
+        self, loss: TensorSpec, dx: TensorSpec, probs: TensorSpec, labels: TensorSpec, g: TensorSpec
+    ) -> Cost:
+        return Cost(calls=16, streamed=2 * dx.nbytes, elements=6 * labels.nelms)

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from replicasim import dtypes
 from replicasim._arrays import Array, Call, Shape
+from replicasim._ir import cost
+from replicasim._ir.cost import Cost
 from replicasim._ir.node import apply, check_tensors
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
@@ -59,6 +61,13 @@ class Matmul(Op):
             rhs = rhs.reshape(rhs.shape[-2:], copy=False)
             out = out.reshape(folded[:1] + rhs.shape[1:], copy=False)
         yield bind_product(out, lhs, rhs)
+
+    def cost(self, out: TensorSpec, lhs: TensorSpec, rhs: TensorSpec) -> Cost:
+        inner, columns = lhs.shape[-1], rhs.shape[-1] if rhs.rank > 1 else 1
+        is_folded = math.prod(rhs.shape[:-2]) == 1
+        count = 1 if is_folded else math.prod(broadcast_shape(lhs.shape[:-2], rhs.shape[:-2]))
+        rows = out.nelms // max(1, count * columns)
+        return cost.products(count, rows, inner, columns, lhs.dtype.as_numpy().itemsize)
 
     def grad(self, g: Tensor, y: Tensor, lhs: Tensor, rhs: Tensor) -> Sequence[Tensor]:
         left = lhs.shape if lhs.rank > 1 else (1, *lhs.shape)

@@ -11,6 +11,8 @@ import numpy as np
 
 from replicasim import dtypes
 from replicasim._arrays import Array, Call, Shape
+from replicasim._ir import cost
+from replicasim._ir.cost import Cost
 from replicasim._ir.ir import Ir
 from replicasim._ir.node import add_node, apply
 from replicasim._ir.op import Op, bind_copy
@@ -111,6 +113,10 @@ class GroupNorm(_Grouped):
         yield partial(np.multiply, normal.reshape(by_channel), weight[:, None], y)
         yield partial(np.add, y, bias[:, None], y)
 
+    def cost(self, y: TensorSpec, *operands: TensorSpec, **_: Any) -> Cost:
+        statistics = Cost(calls=7, streamed=2 * y.nbytes)
+        return statistics + cost.row_passes(y, y.shape[0] * self.groups, 4)
+
     def grad(self, g: Tensor, *operands: Tensor, **_: Any) -> Sequence[Tensor]:
         normal, deviation, _x, weight, _bias = operands[-5:]
         inputs = {"g": g, "normal": normal, "deviation": deviation, "weight": weight}
@@ -167,6 +173,11 @@ class GroupNormGrad(_Grouped, FusedGradient):
         yield partial(np.subtract, dx, work, dx)
         yield partial(np.subtract, dx, offset.reshape(-1, 1), dx)
         yield partial(np.divide, dx, deviation.reshape(-1, 1), dx)
+
+    def cost(self, dx: TensorSpec, *operands: TensorSpec, **_: Any) -> Cost:
+        sums = Cost(calls=8, streamed=4 * dx.nbytes, scratch=dx.nbytes)
+        by_row = cost.row_passes(dx, dx.shape[0] * self.groups, 4)
+        return sums + by_row + cost.passes(dx, binary=2)
 
 
 class BatchNormInference(Op):

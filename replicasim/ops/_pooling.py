@@ -7,6 +7,7 @@ from typing import Any, get_args
 import numpy as np
 
 from replicasim._arrays import Array
+from replicasim._ir.cost import Cost
 from replicasim._ir.node import apply, check_tensors, op_error
 from replicasim._ir.op import Op
 from replicasim._ir.spec import TensorSpec
@@ -17,12 +18,21 @@ from replicasim.ops._windows import PadType, Slide, fitted, integers, slides, sp
 __all__ = ["average_pool", "max_pool"]
 
 
+def _sliding_cost(axes: Sequence[Slide], operands: Sequence[TensorSpec]) -> Cost:
+    """A strided pass for each kernel position on each axis."""
+    taps = sum(slide.kernel for slide in axes)
+    return Cost(calls=6, elements=min(spec.nelms for spec in operands)) * taps
+
+
 class Pool(Op):
     axes: tuple[Slide, ...]
     float_only = strided = True
 
     def infer(self, x: TensorSpec) -> TensorSpec:
         return TensorSpec((*x.shape[:2], *(slide.outputs for slide in self.axes)), x.dtype)
+
+    def cost(self, *operands: TensorSpec) -> Cost:
+        return _sliding_cost(self.axes, operands)
 
 
 class PoolGrad(Op):
@@ -31,6 +41,9 @@ class PoolGrad(Op):
 
     def infer(self, g: TensorSpec, *_: Any) -> TensorSpec:
         return TensorSpec((*g.shape[:2], *(slide.extent for slide in self.axes)), g.dtype)
+
+    def cost(self, *operands: TensorSpec) -> Cost:
+        return _sliding_cost(self.axes, operands)
 
 
 class AveragePool(Pool):

@@ -10,6 +10,8 @@ import numpy as np
 
 from replicasim import dtypes
 from replicasim._arrays import Array, Call, Shape
+from replicasim._ir import cost
+from replicasim._ir.cost import Cost
 from replicasim._ir.node import add_node, apply, check_tensors
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
@@ -115,6 +117,9 @@ class Dropout(Random):
             yield bind_masked(result, values, keep)
             yield into(result, np.multiply, result, 1 / (1 - ratio))
 
+    def cost(self, out: TensorSpec, x: TensorSpec, seed: TensorSpec) -> Cost:
+        return Cost(calls=8, elements=4 * math.prod(self.shape)) + cost.passes(out, 2, 1)
+
     def grad(self, g: Tensor, y: Tensor, x: Tensor, seed: Tensor) -> tuple[Tensor, None]:
         return apply(self, g=g, seed=seed), None
 
@@ -128,6 +133,9 @@ class Draw(Random):
 
     def infer(self, seed: TensorSpec) -> TensorSpec:
         return self.spec
+
+    def cost(self, out: TensorSpec, seed: TensorSpec) -> Cost:
+        return Cost(calls=10, elements=8 * out.nelms)
 
 
 class RandomUniform(Draw):

@@ -10,6 +10,8 @@ import numpy as np
 
 from replicasim import dtypes, ops
 from replicasim._arrays import Array, Call, Shape
+from replicasim._ir import cost
+from replicasim._ir.cost import Cost
 from replicasim._ir.node import apply, check_tensors, op_error
 from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
@@ -61,6 +63,10 @@ class Reduction(Op):
 
     def bind_reduce(self, ufunc: np.ufunc, out: Array, x: Array) -> Call:
         return partial(ufunc.reduce, x, self.axes, out.dtype, out, keepdims=self.keepdims)
+
+    def cost(self, *operands: TensorSpec) -> Cost:
+        out, x = operands[0], operands[-1]
+        return cost.reduction(out, x, along_rows=x.rank - 1 in self.axes)
 
 
 class Sum(Reduction):

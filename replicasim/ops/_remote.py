@@ -6,7 +6,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from replicasim._arrays import Array, Call
+from replicasim._ir import cost
 from replicasim._ir.context import context
+from replicasim._ir.cost import Cost
 from replicasim._ir.graph import Graph
 from replicasim._ir.ir import Ir
 from replicasim._ir.node import Node, add_node, apply, check_tensors
@@ -62,6 +64,9 @@ class RemoteLoad(RemoteTransfer):
             return [lambda: np.copyto(out, self._entry(buffer, *offset))]
         return [bind_copy(out, buffer)]
 
+    def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
+        return cost.copy(out, out) + Cost(calls=2 * (self.offset is None))
+
 
 class RemoteLoadInPlace(RemoteLoad):
     name = "remote_load_"
@@ -78,6 +83,10 @@ class RemoteStore(RemoteTransfer):
             _, x, offset = inputs
             return [lambda: np.copyto(self._entry(buffer, offset), x)]
         return [bind_copy(buffer, *inputs)]
+
+    def cost(self, buffer: TensorSpec, *inputs: TensorSpec) -> Cost:
+        x = inputs[self.offset is None]
+        return cost.copy(x, x) + Cost(calls=2 * (self.offset is None))
 
 
 class RemoteCodeLoad(Op):

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from replicasim._arrays import Array, Call
+from replicasim._ir import cost
+from replicasim._ir.cost import Cost
 from replicasim._ir.node import apply, apply_in_place
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
@@ -36,6 +38,9 @@ class ScaledAdd(Factored):
         out, x, y, *scalars = yield from self.bind_factors(replica, operands)
         a, b = (None if n == 1 else f for n, f in zip(self.factors, scalars, strict=True))
         yield from bind_scaled_add(replica, [out, x, y], a, b)
+
+    def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
+        return cost.passes(out, unary=2 - self.factors.count(1), binary=1)
 
 
 class IncrementMod(Real):

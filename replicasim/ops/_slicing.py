@@ -1,6 +1,7 @@
 """Cutting tensors apart and joining them. The forms that end in an underscore give views."""
 
 import builtins
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from replicasim._arrays import Array, Call, Shape
+from replicasim._ir.cost import Cost
 from replicasim._ir.node import add_node, apply, check_tensors, derived_name, numbered, op_error
 from replicasim._ir.op import Op, V, ViewOp, bind_copy
 from replicasim._ir.replica import Replica
@@ -67,6 +69,9 @@ class SliceGrad(Op):
         yield bind_copy(out, np.zeros((), out.dtype))
         yield bind_copy(out[self.window.slices or ...], g)
 
+    def cost(self, out: TensorSpec, g: TensorSpec) -> Cost:
+        return Cost(calls=1, streamed=out.nbytes + 2 * g.nbytes, rows=math.prod(g.shape[:-1]))
+
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(self.window, g=g)
 
@@ -89,6 +94,10 @@ class Concat(Op):
 
     def bind(self, replica: Replica, out: Array, *parts: Array) -> Iterable[Call]:
         yield partial(np.concatenate, parts, self.axis, out)
+
+    def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
+        rows = len(inputs) * math.prod(out.shape[: self.axis])
+        return Cost(calls=1 + len(inputs), streamed=2 * out.nbytes, rows=rows)
 
     def grad(self, g: Tensor, y: Tensor, *parts: Tensor) -> list[Tensor]:
         return [apply(window, g=g) for window in self.windows([part.shape for part in parts])]

@@ -7,6 +7,8 @@ from functools import partial
 import numpy as np
 
 from replicasim._arrays import Array, Call
+from replicasim._ir import cost
+from replicasim._ir.cost import Cost
 from replicasim._ir.node import apply
 from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
@@ -41,6 +43,11 @@ class Softmax(Op):
         yield bind_row_sums(per_row, out)
         yield partial(np.divide, out, per_row[:, None], out)
 
+    def cost(self, out: TensorSpec, x: TensorSpec) -> Cost:
+        rows = math.prod(x.shape[: self.axis])
+        per_row = Cost(calls=5, streamed=2 * x.nbytes, rows=2 * rows)
+        return per_row + cost.row_passes(x, rows, 2) + cost.passes(x, 1) + cost.exponentials(x)
+
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(SoftmaxGrad(self.axis), g=g, y=y)
 
@@ -54,6 +61,9 @@ class SoftmaxGrad(FusedGradient):
         yield partial(np.vecdot, g, y, per_row)
         yield partial(np.subtract, g, per_row[:, None], out)
         yield partial(np.multiply, out, y, out)
+
+    def cost(self, out: TensorSpec, g: TensorSpec, y: TensorSpec) -> Cost:
+        return cost.row_passes(y, math.prod(y.shape[: self.axis]), 2) + cost.passes(y, binary=1)
 
 
 def softmax(t: Tensor, axis: int) -> Tensor:

@@ -7,6 +7,8 @@ import numpy as np
 
 from replicasim import dtypes, ops
 from replicasim._arrays import Array, Call
+from replicasim._ir import cost
+from replicasim._ir.cost import Cost
 from replicasim._ir.ir import Ir
 from replicasim._ir.node import apply, apply_in_place, check_tensors, derived_name
 from replicasim._ir.op import Copy, Op, bind_copy
@@ -51,6 +53,7 @@ class Abs(Elementwise):
 
 class Sqrt(Elementwise):
     ufunc, float_only = np.sqrt, True
+    exponentials = 0.1
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return g / (y + y)
@@ -58,6 +61,7 @@ class Sqrt(Elementwise):
 
 class Exp(Elementwise):
     ufunc, float_only = np.exp, True
+    exponentials = 1
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return g * y
@@ -65,6 +69,7 @@ class Exp(Elementwise):
 
 class Log(Elementwise):
     ufunc, float_only = np.log, True
+    exponentials = 1.2
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return g / x
@@ -72,6 +77,7 @@ class Log(Elementwise):
 
 class Sin(Elementwise):
     ufunc, float_only = np.sin, True
+    exponentials = 1.2
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return g * cos(x)
@@ -79,6 +85,7 @@ class Sin(Elementwise):
 
 class Cos(Elementwise):
     ufunc, float_only = np.cos, True
+    exponentials = 1.2
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return -(g * sin(x))
@@ -100,6 +107,8 @@ class Floor(Stepped):
 
 
 class Sign(Stepped):
+    further_passes = (1, 1)
+
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
         # Unlike np.sign, this gives 0 for NaN.
         negative = replica.scratch(x.shape, bool)
@@ -146,6 +155,9 @@ class Cast(Op):
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
         # NumPy warns when it drops an imaginary part.
         yield bind_copy(out, x if out.dtype.kind in "bc" else x.real)
+
+    def cost(self, out: TensorSpec, x: TensorSpec) -> Cost:
+        return cost.copy(out, x)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor | None:
         return cast(g, x.dtype) if x.dtype.is_floating_point else None

@@ -7,6 +7,8 @@ from typing import ClassVar
 import numpy as np
 
 from replicasim._arrays import Array, Call
+from replicasim._ir import cost
+from replicasim._ir.cost import Cost
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
@@ -28,6 +30,9 @@ class Accumulate(Update):
         b = None if self.factors == (1,) else f
         yield from bind_scaled_add(replica, data, None, b, square=self.squares)
 
+    def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
+        return cost.passes(out, unary=self.squares + (self.factors != (1,)), binary=1)
+
 
 class AccumulateSquare(Accumulate):
     squares = True
@@ -45,6 +50,9 @@ class AccumulateMovingAverage(Update):
         else:
             rest = np.array(1 - f, f.dtype)
         yield from bind_scaled_add(replica, data, f, rest, square=self.squares)
+
+    def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
+        return cost.passes(out, unary=self.squares + 2, binary=1)
 
 
 class AccumulateMovingAverageSquare(AccumulateMovingAverage):
@@ -67,6 +75,9 @@ class AccumulateMean(Update):
 
         yield weigh
         yield from bind_scaled_add(replica, [out, t, x], old, new)
+
+    def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
+        return cost.passes(out, unary=2, binary=1) + Cost(calls=2)
 
 
 class AccumulatorScale(Update):
@@ -132,6 +143,9 @@ class SparseAccumulate(Update):
 
         yield call
 
+    def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
+        return Cost(calls=20, elements=10 * inputs[1].nelms)
+
 
 class CountStep(Real):
     refuses_constants = True
@@ -177,6 +191,12 @@ class AdamUpdater(Factored):
                 yield into(work, np.multiply, *weight, decay)
                 yield into(out, np.add, out, work)
 
+    def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
+        corrects = len(self.factors) > 2
+        unary = self.takes_root + 1 + corrects + self.decays
+        scalars = Cost(calls=6 * corrects)
+        return cost.passes(out, unary, 1 + self.decays) + cost.exponentials(out, 0.2) + scalars
+
 
 def _correct_bias(
     gain: Array, floor: Array, epsilon: Array, step: Array, beta1: Array, beta2: Array | None = None
@@ -216,3 +236,6 @@ class AdamVarUpdate(Update):
 
         yield trust
         yield from bind_scaled_add(replica, [out, t, x], None, scale)
+
+    def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
+        return cost.passes(out, unary=1, binary=1) + Cost(calls=6)

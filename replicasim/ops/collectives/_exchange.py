@@ -10,11 +10,13 @@ import numpy as np
 
 from replicasim._arrays import Array, Call
 from replicasim._ir.context import context
+from replicasim._ir.cost import Cost, copy
 from replicasim._ir.grouping import Grouping, ReplicaGrouping, plain_grouping
 from replicasim._ir.ir import Ir
 from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica, pieces
 from replicasim._ir.spec import TensorSpec
+from replicasim.dtypes import dtype
 from replicasim.errors import ProgramError
 
 
@@ -39,6 +41,13 @@ class Operands(NamedTuple):
         if len(parts) == 1 and parts[0].dtype == dtype:
             return parts[0].reshape(-1)
         return replica.scratch((sum(part.size for part in parts),), dtype)
+
+
+class Placed(NamedTuple):
+    """An operand, and whether the compiler has put it in the MPI buffer."""
+
+    spec: TensorSpec
+    staged: bool
 
 
 class Grouped(Op):
@@ -109,6 +118,16 @@ class Collective(Exchange):
     ) -> Iterable[Call]:
         raise NotImplementedError
 
+    def cost_together(
+        self,
+        members: Sequence[Any],
+        outputs: Sequence[Placed],
+        inputs: Sequence[Placed],
+        reproducible: bool,
+    ) -> Cost:
+        """What `bind_together` does besides calling MPI."""
+        raise NotImplementedError
+
     def traffic(
         self, inputs: Sequence[TensorSpec], reproducible: bool
     ) -> Iterable[tuple[str, int, int]]:
@@ -139,6 +158,21 @@ def columns(array: Array, parts: Iterable[Array]) -> Iterator[Array]:
     """The last axis of `array`, cut into a run for each part."""
     for start, stop in pairwise(accumulate((part.size for part in parts), initial=0)):
         yield array[..., start:stop]
+
+
+def packing_cost(operands: Sequence[Placed], wire: np.dtype[Any]) -> Cost:
+    """Copies between the MPI buffer and the operands that are not in it."""
+    travels = dtype.as_dtype(wire)
+    moved = (spec for spec, staged in operands if not staged or spec.dtype is not travels)
+    return sum((copy(TensorSpec(spec.shape, travels), spec) for spec in moved), Cost())
+
+
+def buffer_cost(operands: Sequence[Placed], wire: np.dtype[Any]) -> Cost:
+    """The scratch that `Operands.flat` takes."""
+    alone = len(operands) == 1 and operands[0].spec.dtype.as_numpy() == wire
+    if alone or any(staged for _, staged in operands):
+        return Cost()
+    return Cost(scratch=sum(spec.nelms for spec, _ in operands) * wire.itemsize)
 
 
 def shard_size(elements: int, shards: int) -> int:

@@ -8,6 +8,8 @@ from typing import Literal, get_args
 import numpy as np
 
 from replicasim._arrays import Array, Call
+from replicasim._ir import cost
+from replicasim._ir.cost import Cost
 from replicasim._ir.grouping import ReplicaGrouping
 from replicasim._ir.node import apply, check_tensors, derived_name
 from replicasim._ir.op import bind_copy
@@ -21,8 +23,11 @@ from replicasim.ops.collectives._exchange import (
     Collective,
     Grouped,
     Operands,
+    Placed,
+    buffer_cost,
     columns,
     grouping_of,
+    packing_cost,
     shard_size,
 )
 from replicasim.ops.collectives._reduction import bind_move
@@ -41,6 +46,16 @@ def bind_deal(rows: Array, whole: Array, reorder: Reorder | None) -> Iterator[Ca
         if full < len(rows):
             yield bind_copy(rows[full:], zero)
             yield bind_copy(rows[full, :rest], flat[whole.size - rest :])
+
+
+def deal_cost(whole: TensorSpec, members: int, reorder: Reorder | None) -> Cost:
+    """Dealing a tensor out to its members' rows, or putting it together from them."""
+    if reorder is None:
+        return cost.copy(whole, whole) + Cost(rows=members)
+    copies, runs = reorder.moves()
+    if not copies:
+        return Cost(calls=members, elements=whole.nelms)
+    return Cost(calls=members * copies, streamed=2 * whole.nbytes, rows=members * runs)
 
 
 class AllGather(Collective):
@@ -90,6 +105,23 @@ class AllGather(Collective):
         parts = rows.reshape(len(rows), outer, -1, copy=False)
         return [bind_copy(out.reshape(outer, len(rows), -1), parts.swapaxes(0, 1))]
 
+    def cost_together(
+        self,
+        members: Sequence["AllGather"],
+        outputs: Sequence[Placed],
+        inputs: Sequence[Placed],
+        reproducible: bool,
+    ) -> Cost:
+        wire, size = inputs[0].spec.dtype.as_numpy(), self.grouping.size
+        total = buffer_cost(inputs, wire)
+        if len(members) > 1:
+            total += packing_cost(inputs, wire)
+        elif self.output_shape != "meta_shape" and self.axis == 0:
+            return total if size > 1 else cost.copy(outputs[0].spec, inputs[0].spec)
+        for member, (out, _) in zip(members, outputs, strict=True):
+            total += deal_cost(out, size, member.reorder) + Cost(scratch=out.nbytes)
+        return total
+
     def traffic(
         self, inputs: Sequence[TensorSpec], reproducible: bool
     ) -> Iterable[tuple[str, int, int]]:
@@ -116,6 +148,9 @@ class OwnSlice(Grouped):
         part = np.split(x, self.grouping.size, self.axis)[self.grouping.position_of(replica.index)]
         yield bind_copy(out, part if part.ndim == out.ndim else part.squeeze(self.axis))
 
+    def cost(self, out: TensorSpec, x: TensorSpec) -> Cost:
+        return cost.copy(out, out)
+
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         shape = list(x.shape)
         shape[self.axis] //= self.grouping.size
@@ -134,6 +169,9 @@ class ShardSlice(Grouped):
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
         assert self.reorder is not None
         return self.reorder.bind_shard(x, self.grouping.position_of(replica.index), out)
+
+    def cost(self, out: TensorSpec, x: TensorSpec) -> Cost:
+        return deal_cost(x, self.grouping.size, self.reorder) * (1 / self.grouping.size)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return reshaped(apply(AllGather(self.grouping, "meta_shape"), g=g), x.shape)

@@ -8,6 +8,7 @@ import numpy as np
 
 from replicasim import ops
 from replicasim._arrays import Array, Call
+from replicasim._ir.cost import Cost
 from replicasim._ir.grouping import Grouping, ReplicaGrouping
 from replicasim._ir.ir import Ir
 from replicasim._ir.node import apply, apply_in_place, check_tensors, derived_name
@@ -20,11 +21,14 @@ from replicasim.ops._shape import reshaped
 from replicasim.ops.collectives._exchange import (
     Collective,
     Operands,
+    Placed,
+    buffer_cost,
     columns,
     grouping_of,
+    packing_cost,
     shard_size,
 )
-from replicasim.ops.collectives._gather import AllGather, bind_deal
+from replicasim.ops.collectives._gather import AllGather, bind_deal, deal_cost
 from replicasim.ops.collectives._reduction import (
     CollectiveOps,
     Reduction,
@@ -112,6 +116,23 @@ class AllReduce(Reducing):
         yield from replica.group(self.grouping).all_gather(rows, part)
         yield bind_copy(flat, rows.reshape(-1)[: flat.size])
 
+    def cost_together(
+        self,
+        members: Sequence[Collective],
+        outputs: Sequence[Placed],
+        inputs: Sequence[Placed],
+        reproducible: bool,
+    ) -> Cost:
+        wire = wire_for(self.reduction, inputs[0].spec.dtype.as_numpy(), reproducible)
+        length = sum(spec.nelms for spec, _ in inputs)
+        total = wire.cost(length, length, self.grouping.size) + buffer_cost(outputs, wire.dtype)
+        if wire.ordered:
+            nbytes = length * wire.dtype.itemsize
+            total += Cost(calls=2, streamed=4 * nbytes, scratch=nbytes)
+        if len(inputs) == 1 and inputs[0].spec.dtype.as_numpy() == wire.dtype:
+            return total
+        return total + packing_cost([*inputs, *outputs], wire.dtype)
+
     def traffic(
         self, inputs: Sequence[TensorSpec], reproducible: bool
     ) -> Iterable[tuple[str, int, int]]:
@@ -180,6 +201,27 @@ class ReduceScatter(Reducing):
         yield from wire.decode(replica, flat, size)
         for slot, out in zip(columns(flat, outputs), outputs, strict=True):
             yield from bind_move(out, slot)
+
+    def cost_together(
+        self,
+        members: Sequence["ReduceScatter"],
+        outputs: Sequence[Placed],
+        inputs: Sequence[Placed],
+        reproducible: bool,
+    ) -> Cost:
+        first, size = inputs[0].spec, self.grouping.size
+        wire = wire_for(self.reduction, first.dtype.as_numpy(), reproducible)
+        length = sum(spec.nelms for spec, _ in outputs)
+        total = wire.cost(size * length, length, size) + buffer_cost(outputs, wire.dtype)
+        if len(members) > 1 or self.reorder is not None or first.nelms != size * length:
+            for member, (x, _) in zip(members, inputs, strict=True):
+                total += deal_cost(x, size, member.reorder) + Cost(scratch=x.nbytes)
+        if first.dtype.as_numpy() != wire.dtype:
+            total += packing_cost(inputs, wire.dtype)
+            total += Cost(scratch=size * length * wire.dtype.itemsize)
+        elif len(members) == 1:
+            return total
+        return total + packing_cost(outputs, wire.dtype)
 
     def traffic(
         self, inputs: Sequence[TensorSpec], reproducible: bool

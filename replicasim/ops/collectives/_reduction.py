@@ -13,6 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from replicasim._arrays import Array, Call, same_memory
+from replicasim._ir.cost import Cost
 from replicasim._ir.op import bind_copy
 from replicasim._ir.replica import NativeReduction, Replica
 from replicasim.ops._arithmetic import bind_divide
@@ -122,6 +123,14 @@ class Wire:
             yield bind_copy(total, first)
         for index, part in enumerate(rest):
             yield partial(_UFUNCS[self.native], total if index else first, part, out=total)
+
+    def cost(self, encoded: int, decoded: int, members: int) -> Cost:
+        """Encoding and decoding these many values, and combining them if MPI does not."""
+        before, after = encoded * self.dtype.itemsize, decoded * self.dtype.itemsize
+        total = Cost(calls=1, streamed=2 * before) * (self.reduction is Reduction.SQUARE_ADD)
+        total += Cost(calls=1, streamed=2 * after) * (self.reduction is Reduction.MEAN)
+        total += Cost(calls=8, elements=2 * encoded + decoded) * self._keyed
+        return total + Cost(calls=members - 1, streamed=3 * before, scratch=before) * self.ordered
 
 
 @cache

@@ -1,0 +1,60 @@
+"""What a run of a program would cost on a machine, as plain data."""
+
+from replicasim._compiler.memory import plan_memory
+from replicasim._compiler.pipeline import Compiled, collector_paused
+from replicasim._compiler.program import Program
+from replicasim._estimate.machine import DEFAULT, Machine
+from replicasim._estimate.timing import timing
+from replicasim._estimate.work import workload
+from replicasim._reports.schedule import Json, totals
+from replicasim._words import counted
+
+
+def estimate(compiled: Compiled, machine: Machine = DEFAULT) -> Json:
+    """One of the `estimates` of `replicasim estimate`: for one run, on one replica."""
+    replicas = compiled.program.replicas
+    with collector_paused():
+        return {
+            "replicas": replicas,
+            "nodes": -(-replicas // machine.node.replicas),
+            "extrapolated": replicas > machine.measured_replicas,
+            **_figures(compiled.program, machine),
+            "unmerged": _figures(plan_memory(compiled.unmerged), machine),
+        }
+
+
+def _figures(program: Program, machine: Machine) -> Json:
+    load, counts = workload(program), totals(program, program.run)
+    seconds = timing(load, machine)
+    return {
+        "step_seconds": seconds.total,
+        "compute_seconds": seconds.compute,
+        "communication_seconds": seconds.communication,
+        "host_seconds": seconds.host,
+        "mpi_calls": counts.mpi_calls,
+        "mpi_bytes": counts.mpi_bytes,
+        "bytes_sent": round(seconds.sent),
+        "peak_memory_bytes": load.peak_bytes,
+    }
+
+
+def assumptions(machine: Machine = DEFAULT) -> list[str]:
+    """What a reader of the estimates must be told, a sentence each."""
+    node, inside, between = machine.node, machine.inside_node, machine.between_nodes
+    source = (
+        f"The machine was measured with up to {counted(machine.measured_replicas, 'replica')}."
+        if machine.measured_replicas
+        else "The machine's figures were not measured; `replicasim calibrate` measures them."
+    )
+    return [
+        f"Times are estimates from a model. {source}",
+        f"Replicas fill nodes in order: {node.replicas:,} to a node of "
+        f"{counted(node.cores, 'core')}, each core at "
+        f"{machine.core.matmul_flops_per_second / 1e9:,.0f} GFLOP/s. Each node has its own host.",
+        f"A replica sends {inside.bytes_per_second / 1e9:,.1f} GB/s inside its node, after "
+        f"{inside.latency_seconds * 1e6:,.1f} us. A node's replicas share "
+        f"{between.bytes_per_second / 1e9:,.1f} GB/s to the others, after "
+        f"{between.latency_seconds * 1e6:,.1f} us.",
+        "Collectives use recursive halving and doubling, on a network without congestion.",
+        "Nothing overlaps, no replica lags, and a branch takes its costlier side.",
+    ]
