@@ -6,7 +6,9 @@ import click
 
 import replicasim
 from replicasim import _launch
+from replicasim._cli.calibrate import calibrate
 from replicasim._cli.check import check
+from replicasim._cli.estimate import estimate
 from replicasim._cli.groups import groups
 from replicasim._cli.run import run
 from replicasim._cli.schedule import schedule
@@ -32,6 +34,8 @@ for command in (
     schedule,
     groups,
     tiles,
+    estimate,
+    calibrate,
 ):
     cli.add_command(command)
 

@@ -1,0 +1,106 @@
+"""`replicasim calibrate`."""
+
+import json
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from replicasim import _launch
+from replicasim._cli.script import BadInput, show_users_traceback
+from replicasim._estimate import calibration
+from replicasim._runtime import start
+from replicasim._words import counted, printable
+
+_LINES = 10
+
+
+@click.command()
+@click.option(
+    "-n",
+    "--replicas",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="The ranks to measure with: as many as a node will hold.  [default: the launcher's, or 2]",
+)
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(dir_okay=False, readable=False, writable=True, path_type=Path),
+    metavar="FILE",
+    help="Where to write the description, as JSON.",
+)
+def calibrate(replicas: int | None, output: Path) -> int:
+    """Measure this machine, for `replicasim estimate --machine FILE`.
+
+    It times small programs on real ranks for some 20 seconds, so keep the machine otherwise idle.
+    Edit the file to describe a cluster.
+    """
+    count = replicas or _launch.available_replicas(2)
+    start.check_launchable(count)
+    sys.excepthook = show_users_traceback
+
+    def measure() -> int:
+        with _replacing(output) as write:
+            with _progress(f"Measuring with {counted(count, 'replica')}") as advance:
+                machine = calibration.calibrate(count, advance)
+            comment = f"Measured on {socket.gethostname()}."
+            if count == machine.node.replicas:
+                assumed = "between_nodes" if count > 1 else "the two links"
+                comment += f" The figures for {assumed} are assumed: no message went that way."
+            write(json.dumps({"comment": comment} | machine.as_json(), indent=2) + "\n")
+        click.echo(f"Wrote {printable(str(output))}. {comment}")
+        return 0
+
+    return start.host_job(measure) if _launch.launched() else measure()
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Callable[[str], None]]:
+    """A function that replaces a file whole. If that cannot be done, entering already fails."""
+    target = path.resolve()
+    draft = target.with_name(f".replicasim-{os.getpid()}.tmp")
+
+    def refusal(reason: str | None) -> BadInput:
+        return BadInput(f"Cannot write {str(path)!r}: {reason}.")
+
+    def write(text: str) -> None:
+        try:
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(target)
+        except OSError as error:
+            raise refusal(error.strerror) from None
+        finally:
+            draft.unlink(missing_ok=True)
+
+    try:
+        if path.exists() and not path.is_file():
+            raise refusal("it is not a regular file")
+        draft.touch()
+        draft.unlink()
+    except OSError as error:
+        raise refusal(error.strerror) from None
+    yield write
+
+
+@contextmanager
+def _progress(title: str) -> Iterator[Callable[[float], object]]:
+    """A bar that is redrawn on a terminal. Anywhere else, as under mpirun, it is ten lines."""
+    if sys.stderr.isatty():
+        with click.progressbar(length=100, label=title, file=sys.stderr) as bar:
+            yield lambda fraction: bar.update(int(100 * fraction) - bar.pos)
+        return
+    shown = 0
+
+    def advance(fraction: float) -> None:
+        nonlocal shown
+        if int(_LINES * fraction) > shown:
+            shown = int(_LINES * fraction)
+            click.echo(f"{title}  [{'###' * shown:-<30}]  {shown / _LINES:4.0%}", err=True)
+
+    yield advance

@@ -1,0 +1,159 @@
+"""`replicasim estimate`."""
+
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator, Sequence
+from contextlib import chdir, contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+import replicasim
+from replicasim import _launch
+from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
+from replicasim._estimate.machine import DEFAULT, Machine, MachineFileError, parse
+from replicasim._reports import estimate as report
+from replicasim._reports.schedule import Json
+from replicasim._words import byte_size, counted
+
+_MOST_REPLICAS = 2**20
+_MOST_FILE_BYTES = 2**20
+_HEADER = (
+    "replicas",
+    "",
+    "step",
+    "compute",
+    "communication",
+    "host",
+    "MPI calls",
+    "bytes sent",
+    "peak memory",
+)
+
+
+class Counts(click.ParamType):  # type: ignore[type-arg]
+    name = "counts"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        words = value.replace(",", " ").split() or [value]
+        counts = (click.IntRange(1, _MOST_REPLICAS).convert(word, param, ctx) for word in words)
+        return list(dict.fromkeys(counts))
+
+
+class MachineFile(click.ParamType):  # type: ignore[type-arg]
+    name = "file"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            with open(value, "rb") as file:
+                data = file.read(_MOST_FILE_BYTES + 1)
+            if len(data) > _MOST_FILE_BYTES:
+                raise MachineFileError(f"it is larger than {byte_size(_MOST_FILE_BYTES)}.")
+            return parse(data)
+        except OSError as error:
+            self.fail(f"Cannot open {value!r}: {error.strerror}.", param, ctx)
+        except MachineFileError as error:
+            self.fail(f"Cannot use {value!r}: {error}", param, ctx)
+
+
+machine_flag = click.option(
+    "--machine",
+    type=MachineFile(),
+    callback=lambda _context, _parameter, machine: machine or DEFAULT,
+    help="A description from `replicasim calibrate`.  [default: a cluster of 8-core nodes]",
+)
+
+
+@inspecting_command
+@click.option(
+    "-n",
+    "--replicas",
+    "counts",
+    type=Counts(),
+    metavar="N,...",
+    help="Build the script once for each count, which replicasim.available_replicas() gives it.",
+)
+@machine_flag
+@json_flag
+def estimate(subject: Subject, counts: list[int] | None, machine: Machine, as_json: bool) -> None:
+    """Predict the time, traffic and memory of a run of MODEL.py, without starting a replica.
+
+    \b
+      replicasim estimate -n 8,64,1024 --machine cluster.json model.py
+    """
+    estimates: dict[int, Json] = {}
+    ignored: dict[int, list[int]] = {}
+    for count in counts or [0]:
+        _launch.command_line.replicas = count or None
+        with _afresh():
+            compiled = subject.inspect().compiled
+        replicas = compiled.program.replicas
+        if count and count != replicas:
+            ignored.setdefault(replicas, []).append(count)
+        if count == replicas or replicas not in estimates:
+            estimates[replicas] = report.estimate(compiled, machine)
+
+    warnings = [
+        f"The Ir ignores available_replicas(): with -n {','.join(map(str, asked))} it has "
+        f"{counted(replicas, 'replica')}. Use Ir(replication=replicasim.available_replicas())."
+        for replicas, asked in ignored.items()
+    ]
+    for warning in warnings:
+        click.echo(f"warning: {warning}", err=True)
+    assumptions = report.assumptions(machine)
+    if as_json:
+        described = {"machine": machine.as_json(), "assumptions": assumptions, "warnings": warnings}
+        echo_json({"estimates": list(estimates.values())} | described)
+        return
+    click.secho("Estimates for one run, on one replica:", bold=True)
+    click.echo("\n".join(_table(list(estimates.values()))) + "\n")
+    if any(entry["extrapolated"] for entry in estimates.values()):
+        click.echo("* More replicas than were measured.")
+    for assumption in assumptions:
+        click.echo(click.wrap_text(assumption, 100, "- ", "  "))
+
+
+@contextmanager
+def _afresh() -> Iterator[None]:
+    """Afterwards forget the user's own modules, which may have kept the replica count."""
+    before, path = set(sys.modules), list(sys.path)
+    homes = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    libraries = tuple(os.path.join(home, "") for home in [*homes, Path(replicasim.__file__).parent])
+    with chdir("."):
+        yield
+    sys.path[:] = path
+    files = {name: getattr(sys.modules[name], "__file__", "") for name in set(sys.modules) - before}
+    own = [n for n, f in files.items() if str(f).endswith(".py") and not f.startswith(libraries)]
+    for name in own:
+        module, (package, _, member) = sys.modules.pop(name), name.rpartition(".")
+        # A folder without an `__init__.py` stays imported, and would hand the old module out.
+        if package not in own and vars(sys.modules.get(package, sys)).get(member) is module:
+            delattr(sys.modules[package], member)
+
+
+def _table(estimates: Sequence[Json]) -> Iterator[str]:
+    rows: list[Sequence[str]] = [_HEADER]
+    for entry in estimates:
+        label = f"{entry['replicas']:,}{'*' if entry['extrapolated'] else ' '}"
+        rows += [(label, "merged", *_cells(entry)), ("", "unmerged", *_cells(entry["unmerged"]))]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ("  ".join(map(str.rjust, row, widths)) for row in rows)
+
+
+def _cells(figures: Json) -> list[str]:
+    parts = ("step", "compute", "communication", "host")
+    return [
+        *(_duration(figures[f"{part}_seconds"]) for part in parts),
+        f"{figures['mpi_calls']:,}",
+        byte_size(figures["bytes_sent"]),
+        byte_size(figures["peak_memory_bytes"]),
+    ]
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.0f} us"
+    return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds:,.2f} s"
