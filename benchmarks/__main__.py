@@ -1,0 +1,83 @@
+"""The command line."""
+
+import json
+import os
+import signal
+import sys
+from functools import partial
+
+import click
+
+from benchmarks.processes import BenchmarkError
+from benchmarks.results import machine, print_table
+from benchmarks.sections import collectives, compiling, memory, reorder, training
+from benchmarks.settings import PEERS, Settings
+
+SECTIONS = {
+    "deep": partial(training.measure, "deep"),
+    "wide": partial(training.measure, "wide"),
+    "transformer": partial(training.measure, "transformer"),
+    "collectives": collectives.measure,
+    "reorder": reorder.measure,
+    "memory": memory.measure,
+    "compile": compiling.measure,
+}
+
+
+def comma_separated(kind: click.ParamType):
+    def convert(context: click.Context, flag: click.Parameter, text: str | None) -> tuple | None:
+        return text and tuple(kind(item.strip(), flag, context) for item in text.split(","))
+
+    return convert
+
+
+@click.command()
+@click.argument("sections", nargs=-1, type=click.Choice(list(SECTIONS)))
+@click.option(
+    "--replicas",
+    metavar="N,...",
+    callback=comma_separated(click.IntRange(min=2)),
+    help="Replica counts for the jobs and collectives.  [default: 2,4,8]",
+)
+@click.option("--rounds", type=click.IntRange(min=1), help="Timed turns a side.  [default: 9]")
+@click.option(
+    "--peers",
+    metavar="NAME,...",
+    callback=comma_separated(click.Choice(PEERS)),
+    help=f"What to compare the jobs with.  [default: {','.join(PEERS)}]",
+)
+@click.option("--quick", is_flag=True, help="A rough look: 4 replicas, 3 rounds, less work.")
+@click.option("--json", "as_json", is_flag=True, help="Print only JSON on standard output.")
+def main(sections, replicas, rounds, peers, quick, as_json) -> None:
+    """Time replicasim beside its peers, in the sections named or else in all.
+
+    Sides take short turns, round after round, so that they meet the same noise. Figures are
+    medians. A missed target is reported; sides whose results differ are an error.
+    """
+    settings = Settings(
+        replicas=replicas or ((4,) if quick else (2, 4, 8)),
+        rounds=rounds or (3 if quick else 9),
+        peers=peers or PEERS,
+        quick=quick,
+    )
+    # Unwind, so that the sides are ended.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    click.echo(machine(), err=as_json)
+    measured = {}
+    try:
+        for name in sections or SECTIONS:
+            measured[name] = list(SECTIONS[name](settings))
+            if not as_json:
+                print_table(name, measured[name])
+    except BenchmarkError as error:
+        raise click.ClickException(str(error)) from None
+    if as_json:
+        rows = {name: [row.as_json() for row in found] for name, found in measured.items()}
+        click.echo(json.dumps({"machine": machine(), "sections": rows}, indent=1))
+
+
+if __name__ == "__main__":
+    # The sides inherit this environment, in which OpenBLAS should choose its own kernels.
+    for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        os.environ.pop(variable, None)
+    main()

@@ -1,0 +1,1 @@
+"""The models that are trained. `deep`, `wide` and `transformer` are also model scripts."""

@@ -1,0 +1,1 @@
+"""What is compared. Each section takes `Settings` and yields `Comparison`s."""
