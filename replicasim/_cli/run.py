@@ -10,6 +10,7 @@ import click
 from replicasim import _launch, session
 from replicasim._cli.check import FaultWarnings
 from replicasim._cli.flags import apply_flags, compile_flags, replicas_flag
+from replicasim._cli.profiling import Profiler, profiling_flags
 from replicasim._cli.script import Script, script_arguments, script_command, show_users_traceback
 from replicasim._compiler.options import Options
 from replicasim._runtime import ending, launcher, start
@@ -32,8 +33,11 @@ from replicasim._words import counted
     metavar="SECONDS",
     help=f"Give up on a replica stuck or silent for this long.  [default: {Options.timeout:g}]",
 )
+@profiling_flags
 @script_arguments
-def run(model: str, args: tuple[str, ...], spmd: bool, **flags: Any) -> int:
+def run(
+    model: str, args: tuple[str, ...], spmd: bool, trace: str | None, profile: bool, **flags: Any
+) -> int:
     """Run MODEL.py as Python would, with `popxl` importable.
 
     Under mpirun, rank 0 runs the script and all ranks are its replicas. Without a launcher, each
@@ -46,6 +50,7 @@ def run(model: str, args: tuple[str, ...], spmd: bool, **flags: Any) -> int:
             f"-n asks for {replicas} replicas, but the launcher started "
             f"{counted(job.size, 'rank')}. Start it with:\n  {launcher.relaunch_command(replicas)}"
         )
+    profiler = Profiler(trace, profile, model)
     if spmd and not job and replicas and replicas > 1:
         script.read()
         _restart_on_ranks(replicas)
@@ -58,7 +63,8 @@ def run(model: str, args: tuple[str, ...], spmd: bool, **flags: Any) -> int:
 
     def run_script() -> int:
         script.hint_at_misplaced_flags()
-        return script.run()
+        code = script.run()
+        return code if profiler.finish() else code or 1
 
     if job and spmd:
         script.read()

@@ -6,10 +6,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 from replicasim._arrays import Array
 from replicasim._compiler.program import Program
+from replicasim._runtime import recorder
 from replicasim._runtime.channel import OUTPUTS_AND_REPORT, RUN, Channel
 from replicasim._runtime.replica import group_keys
 from replicasim._runtime.report import Report
@@ -49,6 +51,7 @@ class Crew:
         self._first_remote = 1 if worker else 0
         self.size = len(channels) + self._first_remote
         self.handles: set[int] = set()
+        self._sinks: dict[int, recorder.Sink] = {}
         self.errand: Errand | None = None
         # Sessions on different threads may share the ranks.
         self._lock = threading.RLock()
@@ -61,7 +64,11 @@ class Crew:
         loaded = Loaded(handle, program)
         arguments = program.replicas, group_keys(program), program.message_limit, shipped
         try:
-            self.command(loaded, "load", [arguments] * program.replicas)
+            listener = recorder.listener
+            mark_limit = listener.mark_limit(program) if listener else None
+            self.command(loaded, "load", [(*arguments, mark_limit)] * program.replicas)
+            if listener:
+                self._sinks[handle] = listener.opened(program, self._clock_offsets(loaded))
         except Exception:
             self.close(loaded)
             raise
@@ -69,6 +76,7 @@ class Crew:
 
     def close(self, loaded: Loaded, cause: BaseException | None = None) -> None:
         """Free a program. `cause` is the exception, if any, that ends its session."""
+        self._sinks.pop(loaded.handle, None)
         self.command(loaded, "close")
         self.handles.discard(loaded.handle)
 
@@ -85,6 +93,8 @@ class Crew:
         for result in results:
             if isinstance(result, Exception):
                 raise result
+        if self._sinks and name == "run":
+            self._hand_over_timings(loaded, rows[0][0], results)
         return results
 
     def run(
@@ -107,12 +117,30 @@ class Crew:
                 tag = channel.wait()
                 channel.receive_into(outboxes[rank])
                 reports.append(channel.receive_object() if tag == OUTPUTS_AND_REPORT else None)
+        if self._sinks:
+            self._hand_over_timings(loaded, "run", reports)
         return reports
 
     def dismiss(self) -> None:
         """Tell the ranks that no more commands will come."""
         for channel in self._channels:
             channel.send_object(None)
+
+    def _clock_offsets(self, loaded: Loaded) -> list[int]:
+        def read_clock(channel: Channel) -> Any:
+            channel.send_object(("clock", loaded.handle, ()))
+            return channel.receive_object()
+
+        with self._commanding(loaded) as channels:
+            remote = [recorder.clock_offset(partial(read_clock, channel)) for channel in channels]
+        return [0] * self._first_remote + remote
+
+    def _hand_over_timings(self, loaded: Loaded, block: str, reports: Reports) -> None:
+        """Take them off the reports, which in lockstep go on to every rank."""
+        if sink := self._sinks.get(loaded.handle):
+            sink(block, [report.timing for report in reports if report and report.timing])
+            for report in filter(None, reports):
+                report.timing = None
 
     @contextmanager
     def _commanding(self, loaded: Loaded) -> Iterator[Sequence[Channel]]:

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from types import TracebackType
 from typing import NoReturn
 
@@ -11,12 +12,17 @@ from replicasim import _launch
 
 INTERRUPTED = 128 + signal.SIGINT
 
+# What must be done even if the job is aborted, such as writing a trace.
+last_words: list[Callable[[], object]] = []
+
 
 def abort(code: int, message: str = "") -> NoReturn:
     """End the job. This works from any thread, and before MPI has started."""
     try:
         if message:
             print(f"replicasim: {message}", file=sys.stderr)
+        for say in last_words:
+            say()
         sys.stdout.flush()
         sys.stderr.flush()
         # A launcher stops passing output on as soon as it hears of an abort.
@@ -41,7 +47,7 @@ def abort_on_exceptions() -> None:
         # It may have struck every rank. The first to report ends the job, so lower ranks go first.
         job = _launch.launched()
         if job and job.rank:
-            time.sleep(1.5 + 1.5 * job.rank / job.size)
+            time.sleep((10 if last_words else 1.5) + 1.5 * job.rank / job.size)
         report(kind, error, frames)
         abort(INTERRUPTED if kind is KeyboardInterrupt else 1)
 

@@ -1,6 +1,7 @@
 """A program on one rank: allocated and bound once, then run as often as the host asks."""
 
 import math
+import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -26,6 +27,7 @@ from replicasim._ir.op import bind_copy
 from replicasim._ir.replica import Group
 from replicasim._runtime.flow import BoundBlock, Flow, Joint, Vote
 from replicasim._runtime.mailbox import Mailbox
+from replicasim._runtime.recorder import Recorder
 from replicasim._runtime.report import Report, describe
 from replicasim.errors import KernelError, RunError
 
@@ -47,10 +49,18 @@ def members_of(key: GroupKey, replica: int) -> Members:
 
 
 class Replica:
-    def __init__(self, program: Program, index: int, groups: Mapping[GroupKey, Group]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        index: int,
+        groups: Mapping[GroupKey, Group],
+        mark_limit: int | None = None,
+    ) -> None:
+        """With a `mark_limit`, its runs are timed."""
         self.program, self.index = program, index
         self.reproducible = program.options.reproducible
         self.flow = Flow()
+        self._recorder = None if mark_limit is None else Recorder(program, mark_limit)
         self._groups = groups
         self._persistent = aligned_bytes(program.memory.persistent_bytes)
         self._temporary = aligned_bytes(program.memory.temporary_bytes)
@@ -76,13 +86,16 @@ class Replica:
     def run(self, block: BlockName = "run") -> Report | None:
         """Run a block. There is a report only if the outputs do not say everything."""
         counts = self._transfers = dict.fromkeys(self._streams, 0)
+        if recorder := self._recorder:
+            recorder.start()
         failure = self.flow.start(self._blocks[block])
+        timing = recorder.finish(failure.cause if failure else None) if recorder else None
         full = self.program.host_transfers
         short = {s.name: counts[s.name] for s in self.program.outputs if counts[s.name] < full}
-        if not (failure or short or self._printed):
+        if not (failure or short or self._printed or timing):
             return None
         printed, self._printed = self._printed, []
-        return Report(failure, printed, short)
+        return Report(failure, printed, short, timing)
 
     def write(self, values: Mapping[int, Array]) -> None:
         """Set variables, given by their positions in the program. Any surplus is padding."""
@@ -96,6 +109,9 @@ class Replica:
 
     def checksums(self) -> list[int]:
         return [_checksum(array) for array in self._variables]
+
+    def clock(self) -> int:
+        return time.perf_counter_ns()
 
     def release(self) -> None:
         """Free the memory now. Bound calls refer back to the replica, which would delay that."""
@@ -157,7 +173,7 @@ class Replica:
                 raise
             except Exception as error:
                 raise KernelError(f"{describe(step)} could not be bound: {error!r}") from error
-        return bound
+        return self._recorder.woven(bound) if self._recorder else bound
 
     def _bind_kernel(self, step: Step) -> Iterator[Call]:
         """The op's calls, with copies around them for operands that it cannot take as they are."""

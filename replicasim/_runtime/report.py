@@ -3,11 +3,15 @@
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from replicasim._compiler.program import Step
 from replicasim._source import is_internal
 from replicasim._words import replica_list
 from replicasim.errors import DeviceError, KernelError, RunError
+
+if TYPE_CHECKING:
+    from replicasim._runtime.recorder import Timing
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Report:
     printed: list[str] = field(default_factory=list)
     # For each output stream with slices left over, how many were stored.
     short: dict[str, int] = field(default_factory=dict)
+    timing: "Timing | None" = None
 
 
 def describe(step: Step) -> str:

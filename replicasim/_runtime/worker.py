@@ -67,12 +67,13 @@ class Worker:
         keys: Sequence[GroupKey],
         limit: int,
         program: Program | bytes,
+        mark_limit: int | None = None,
     ) -> None:
         # Communicators come first: if this rank then fails, no other is left waiting for it.
         groups = self._groups[handle] = self._open_groups(replicas, keys, limit)
         with collector_paused():
             loaded = pickle.loads(program) if isinstance(program, bytes) else program
-            self.replicas[handle] = Replica(loaded, self.rank, groups)
+            self.replicas[handle] = Replica(loaded, self.rank, groups, mark_limit)
         self.limit_threads()
 
     def close(self, handle: int) -> None:

@@ -1,0 +1,92 @@
+"""Where the time of all runs went, as text."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from replicasim._arrays import Array
+from replicasim._compiler.program import joined_groups
+from replicasim._reports.recording import Place, Totals
+from replicasim._runtime.recorder import Kind
+from replicasim._words import counted, printable, replica_list
+
+_ROWS = 15
+_TIMES = ("total", *(kind.name.lower() for kind in Kind))
+
+
+def profile_lines(totals: Totals) -> Iterator[str]:
+    replicas = len(totals.nanoseconds)
+    mean = ", as the mean of the replicas" if replicas > 1 else ""
+    yield f"Profile of {counted(totals.runs, 'run')} on {counted(replicas, 'replica')}{mean}:"
+    files = {place.source.file for place in totals.places}
+    unambiguous = len(set(map(os.path.basename, files))) == len(files)
+
+    def line_of(place: Place) -> str:
+        return str(place.source) if unambiguous else f"{place.source.file}:{place.source.line}"
+
+    yield from ("", *_breakdown(totals, "op", lambda place: place.op))
+    yield from ("", *_breakdown(totals, "source line", line_of))
+    if replicas > 1:
+        yield from ("", *_slowest(totals, line_of))
+
+
+def _breakdown(totals: Totals, title: str, name_of: Callable[[Place], str]) -> Iterator[str]:
+    # For each name: its calls, then its time of each kind.
+    sums: dict[str, Array] = {}
+    rows = np.column_stack([totals.calls, totals.nanoseconds.sum(0)]) / len(totals.nanoseconds)
+    for place, row in zip(totals.places, rows, strict=True):
+        if row[0]:
+            sums[name_of(place)] = sums.get(name_of(place), 0) + row
+    ranked = sorted(sums.items(), key=lambda item: -item[1][1:].sum())
+    if rest := ranked[_ROWS:]:
+        ranked[_ROWS:] = [(f"({len(rest):,} more)", np.sum([row for _, row in rest], 0))]
+    whole = rows[:, 1:].sum() or 1
+    table = [(title, "calls", "share", *_TIMES)]
+    for name, row in [*ranked, ("all", rows.sum(0))]:
+        calls, share = f"{row[0]:,.2f}".rstrip("0").rstrip("."), f"{row[1:].sum() / whole:.1%}"
+        table.append((printable(name), calls, share, *map(_duration, (row[1:].sum(), *row[1:]))))
+    return _aligned(table)
+
+
+def _slowest(totals: Totals, line_of: Callable[[Place], str]) -> Iterator[str]:
+    """The slowest works longest. In total time all are alike, since the others wait for it."""
+    communication = totals.nanoseconds[..., Kind.COMMUNICATION].sum(1)
+    work = totals.nanoseconds[..., [Kind.COMPUTE, Kind.REORDER]].sum(2)
+    if not work.any():
+        return
+    slowest = int(work.sum(1).argmax())
+    others = np.delete(work, slowest, 0).mean(0)
+    yield (
+        f"Slowest: replica {slowest}, with {_duration(work[slowest].sum())} of compute and "
+        f"reorder against a mean of {_duration(others.sum())} on the others."
+    )
+    excess = work[slowest] - others
+    if excess.max() > 0:
+        place = list(totals.places)[excess.argmax()]
+        where = printable(f"{place.op} ({line_of(place)})")
+        yield f"  It loses most, {_duration(excess.max())}, in {where}."
+
+    groups = joined_groups(totals.groupings) if totals.groupings else [[slowest]]
+    partners = next(group for group in groups if slowest in group)
+    waits = communication - communication[slowest]
+    if waiting := [replica for replica in partners if waits[replica] > 0]:
+        yield (
+            f"  Waiting for it: {replica_list(waiting)}, with up to "
+            f"{_duration(waits[waiting].max())} more in communication."
+        )
+    else:
+        yield "  No replica that shares a collective with it spends longer in communication."
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for name, *cells in rows:
+        yield "  ".join([name.ljust(first), *map(str.rjust, cells, widths)])
+
+
+def _duration(nanoseconds: float) -> str:
+    for unit, size in (("s", 1e9), ("ms", 1e6)):
+        if nanoseconds >= size:
+            return f"{nanoseconds / size:,.2f} {unit}"
+    return f"{nanoseconds / 1e3:.1f} us" if nanoseconds else "-"
