@@ -17,6 +17,7 @@ from replicasim._runtime import start
 from replicasim._words import counted, printable
 
 _LINES = 10
+_MOST_NOISE = 0.1
 
 
 @click.command()
@@ -48,13 +49,19 @@ def calibrate(replicas: int | None, output: Path) -> int:
     def measure() -> int:
         with _replacing(output) as write:
             with _progress(f"Measuring with {counted(count, 'replica')}") as advance:
-                machine = calibration.calibrate(count, advance)
+                machine, noise = calibration.calibrate(count, advance)
             comment = f"Measured on {socket.gethostname()}."
             if count == machine.node.replicas:
                 assumed = "between_nodes" if count > 1 else "the two links"
                 comment += f" The figures for {assumed} are assumed: no message went that way."
             write(json.dumps({"comment": comment} | machine.as_json(), indent=2) + "\n")
         click.echo(f"Wrote {printable(str(output))}. {comment}")
+        if noise > _MOST_NOISE:
+            click.echo(
+                f"warning: times varied by {noise:.0%} from round to round. "
+                "Calibrate again when nothing else is running.",
+                err=True,
+            )
         return 0
 
     return start.host_job(measure) if _launch.launched() else measure()

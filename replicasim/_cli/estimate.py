@@ -6,14 +6,13 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager
-from pathlib import Path
 from typing import Any
 
 import click
 
 import replicasim
 from replicasim import _launch
-from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
+from replicasim._cli.inspecting import Inspection, Subject, echo_json, inspecting_command, json_flag
 from replicasim._estimate.machine import DEFAULT, Machine, MachineFileError, parse
 from replicasim._reports import estimate as report
 from replicasim._reports.schedule import Json
@@ -86,10 +85,8 @@ def estimate(subject: Subject, counts: list[int] | None, machine: Machine, as_js
     """
     estimates: dict[int, Json] = {}
     ignored: dict[int, list[int]] = {}
-    for count in counts or [0]:
-        _launch.command_line.replicas = count or None
-        with _afresh():
-            compiled = subject.inspect().compiled
+    for count in counts or (None,):
+        compiled = built_for(subject, count).compiled
         replicas = compiled.program.replicas
         if count and count != replicas:
             ignored.setdefault(replicas, []).append(count)
@@ -116,12 +113,19 @@ def estimate(subject: Subject, counts: list[int] | None, machine: Machine, as_js
         click.echo(click.wrap_text(assumption, 100, "- ", "  "))
 
 
+def built_for(subject: Subject, replicas: int | None) -> Inspection:
+    """Run the script, as if for the first time, with this count of available replicas."""
+    _launch.command_line.replicas = replicas
+    with _afresh():
+        return subject.inspect()
+
+
 @contextmanager
 def _afresh() -> Iterator[None]:
     """Afterwards forget the user's own modules, which may have kept the replica count."""
     before, path = set(sys.modules), list(sys.path)
     homes = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    libraries = tuple(os.path.join(home, "") for home in [*homes, Path(replicasim.__file__).parent])
+    libraries = tuple(os.path.join(home, "") for home in [*homes, *replicasim.__path__])
     with chdir("."):
         yield
     sys.path[:] = path

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,15 +40,25 @@ class Measurement:
         return statistics.median(self.samples)
 
 
-def calibrate(replicas: int, progress: Callable[[float], object]) -> Machine:
+class Calibration(NamedTuple):
+    machine: Machine
+    # How far a probe's time typically lay from its median, as a fraction.
+    noise: float
+
+
+def calibrate(replicas: int, progress: Callable[[float], object]) -> Calibration:
     """This machine, as `replicas` ranks find it. `progress` is told the fraction done."""
     local, cores = probes.first_node(replicas)
     node = replace(DEFAULT.node, replicas=local, cores=cores)
     start = replace(DEFAULT, node=node, measured_replicas=replicas)
-    machine = fit(start, measure(_plan(replicas, local, cores), progress))
-    if replicas > local:
-        return machine
-    # No message crossed a network. Whatever stands in for one must not beat shared memory.
+    measurements = measure(_plan(replicas, local, cores), progress)
+    machine = fit(start, measurements)
+    noise = statistics.median(abs(s / m.seconds - 1) for m in measurements for s in m.samples)
+    return Calibration(machine if replicas > local else _with_assumed_network(machine), noise)
+
+
+def _with_assumed_network(machine: Machine) -> Machine:
+    """The default network, slowed if need be so that it does not beat shared memory."""
     inside, between = machine.inside_node, DEFAULT.between_nodes
     latency = max(between.latency_seconds, 2 * inside.latency_seconds)
     rate = min(between.bytes_per_second, inside.bytes_per_second / 2)

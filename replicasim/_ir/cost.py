@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from replicasim._ir.spec import TensorSpec
 
 # NumPy takes about this many plain calls' time to set up a broadcast, or a reduction.
-BROADCAST_CALLS = 3
-REDUCTION_CALLS = 4
+BROADCAST_CALLS = 2
+REDUCTION_CALLS = 2.5
 
 
 @dataclass(slots=True)
@@ -75,7 +75,8 @@ def sweep(*operands: TensorSpec) -> Cost:
 
 def passes(x: TensorSpec, unary: float = 0, binary: float = 0) -> Cost:
     """Elementwise calls on arrays like `x`, which read one of them or two."""
-    return Cost(calls=unary + binary, streamed=(2 * unary + 3 * binary) * x.nbytes)
+    # Most write where they, or the call before, have just read.
+    return Cost(calls=unary + binary, streamed=(1.5 * unary + 2.5 * binary) * x.nbytes)
 
 
 def row_passes(x: TensorSpec, rows: int, count: float) -> Cost:
@@ -104,7 +105,7 @@ def copy(out: TensorSpec, x: TensorSpec) -> Cost:
 def products(count: int, rows: int, inner: int, columns: int, itemsize: int) -> Cost:
     """One call for `count` products of a `rows` by `inner` and an `inner` by `columns` matrix."""
     return Cost(
-        calls=2,
+        calls=1.5,
         rows=10 * count,
         flops=count * 2 * rows * inner * columns * itemsize / 4,
         packed=count * (rows * inner + inner * columns + rows * columns) * itemsize,

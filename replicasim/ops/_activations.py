@@ -26,8 +26,6 @@ class Activation(Elementwise):
 
 
 class Relu(Activation):
-    exponentials = 0.1
-
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
         # Against a scalar, clip has the faster loop, and maximum is the cheaper call.
         yield bind_clip(out, x, 0, math.inf) if x.size > 2048 else into(out, np.maximum, x, 0)
@@ -38,7 +36,6 @@ class Relu(Activation):
 
 class ReluGrad(Elementwise):
     further_passes = (2, 0)
-    exponentials = 0.1
 
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
         for out, g, y, positive in blocks(replica, [*operands], bool):
@@ -147,7 +144,7 @@ class SwishGrad(Elementwise, FusedGradient):
 
 class Geluerf(Activation):
     further_passes = (0, 1)
-    exponentials = 12
+    exponentials = 6
 
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
         from scipy.special import ndtr
@@ -162,7 +159,7 @@ class Geluerf(Activation):
 
 class GeluerfGrad(Elementwise, FusedGradient):
     further_passes = (4, 3)
-    exponentials = 13
+    exponentials = 7
 
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
         from scipy.special import ndtr

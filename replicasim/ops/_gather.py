@@ -128,7 +128,7 @@ class GatherGrad(Op):
         yield from bind_scatter_add(replica, out, indices, g, self.axis)
 
     def cost(self, out: TensorSpec, g: TensorSpec, indices: TensorSpec) -> Cost:
-        return Cost(calls=15, streamed=out.nbytes, elements=2 * g.nelms, scratch=3 * g.nbytes)
+        return Cost(calls=15, streamed=out.nbytes, elements=4 * g.nelms, scratch=3 * g.nbytes)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor, indices: Tensor) -> tuple[Tensor, None]:
         return gather(g, indices, self.axis), None

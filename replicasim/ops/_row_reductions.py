@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 
 from replicasim._arrays import Array, Call
+from replicasim._ir import cost
+from replicasim._ir.cost import Cost
 from replicasim._ir.node import apply
 from replicasim._ir.replica import Replica
+from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim.ops._fused import FusedGradient
 from replicasim.ops._reductions import Axes, Reduction
@@ -37,6 +40,9 @@ class RowReduction(Reduction):
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
         yield lambda: np.copyto(out, self.value(self.rows(x)).reshape(out.shape), "unsafe")
 
+    def cost(self, *operands: TensorSpec) -> Cost:
+        return super().cost(*operands) + cost.passes(operands[-1], binary=1) + Cost(calls=18)
+
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(RowReductionGrad(self), x=x, g=g)
 
@@ -57,6 +63,9 @@ class RowReductionGrad(FusedGradient):
             target[...] = rows.reshape(target.shape)
 
         yield call
+
+    def cost(self, out: TensorSpec, x: TensorSpec, g: TensorSpec) -> Cost:
+        return cost.row_passes(x, g.nelms, 3) + Cost(calls=18)
 
 
 class Prod(RowReduction):

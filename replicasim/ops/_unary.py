@@ -53,7 +53,7 @@ class Abs(Elementwise):
 
 class Sqrt(Elementwise):
     ufunc, float_only = np.sqrt, True
-    exponentials = 0.1
+    exponentials = 0.2
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return g / (y + y)
