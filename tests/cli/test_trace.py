@@ -117,6 +117,21 @@ def test_the_trace_is_written_however_the_script_ends(tmp_path, way, ending, cod
     assert [event["name"] for event in events].count("run 1") == 4
 
 
+def test_a_rank_that_fails_alone_in_a_session_leaves_a_trace(tmp_path):
+    script = """
+        from mpi4py import MPI
+        session, run = session_of(all_reduce)
+        with session:
+            run()
+            assert MPI.COMM_WORLD.rank != 2
+            run()
+    """
+    result = execute(*command("lockstep", model(tmp_path, script), "--trace", tmp_path / "t.json"))
+    assert result.returncode == 1
+    assert "AssertionError" in result.stderr
+    assert names(runs_of(read_trace(tmp_path / "t.json"), 2)) == ["run 1"]
+
+
 def test_a_failed_run_ends_in_step_and_is_marked(tmp_path):
     script = """
         body = lambda x: all_reduce(x + 1, "mean")
