@@ -16,7 +16,7 @@ from replicasim._cli.inspecting import Inspection, Subject, echo_json, inspectin
 from replicasim._estimate.machine import DEFAULT, Machine, MachineFileError, parse
 from replicasim._reports import estimate as report
 from replicasim._reports.schedule import Json
-from replicasim._words import byte_size, counted
+from replicasim._words import byte_size, counted, duration
 
 _MOST_REPLICAS = 2**20
 _MOST_FILE_BYTES = 2**20
@@ -150,14 +150,8 @@ def _table(estimates: Sequence[Json]) -> Iterator[str]:
 def _cells(figures: Json) -> list[str]:
     parts = ("step", "compute", "communication", "host")
     return [
-        *(_duration(figures[f"{part}_seconds"]) for part in parts),
+        *(duration(figures[f"{part}_seconds"]) for part in parts),
         f"{figures['mpi_calls']:,}",
         byte_size(figures["bytes_sent"]),
         byte_size(figures["peak_memory_bytes"]),
     ]
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 1e-3:
-        return f"{seconds * 1e6:.0f} us"
-    return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds:,.2f} s"

@@ -35,7 +35,7 @@ def tiles(subject: Subject, tensor: str | None, as_json: bool) -> None:
     inspection = subject.inspect()
     report = TileReport(inspection.compiled)
     try:
-        chosen = None if tensor is None else report.describe_tensor(_named(inspection, tensor))
+        chosen = None if tensor is None else report.describe_tensor(named_tensor(inspection, tensor))
     except ValueError as error:
         raise BadInput(printable(str(error))) from None
     result: Json = report.summary() | {"tensor": chosen}
@@ -55,7 +55,7 @@ def tiles(subject: Subject, tensor: str | None, as_json: bool) -> None:
     click.echo(result["note"])
 
 
-def _named(inspection: Inspection, name: str) -> Tensor:
+def named_tensor(inspection: Inspection, name: str) -> Tensor:
     """The tensor with this id, or else the only one with this name in any graph."""
     known = [*inspection.ir.main_graph.tensors, *inspection.compiled.written.tensors]
     by_id = {t.id: t for t in known}
