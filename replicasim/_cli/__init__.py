@@ -10,6 +10,7 @@ from replicasim._cli.calibrate import calibrate
 from replicasim._cli.check import check
 from replicasim._cli.estimate import estimate
 from replicasim._cli.groups import groups
+from replicasim._cli.report import report
 from replicasim._cli.run import run
 from replicasim._cli.schedule import schedule
 from replicasim._cli.tiles import tiles
@@ -36,6 +37,7 @@ for command in (
     tiles,
     estimate,
     calibrate,
+    report,
 ):
     cli.add_command(command)
 

@@ -35,7 +35,9 @@ def tiles(subject: Subject, tensor: str | None, as_json: bool) -> None:
     inspection = subject.inspect()
     report = TileReport(inspection.compiled)
     try:
-        chosen = None if tensor is None else report.describe_tensor(named_tensor(inspection, tensor))
+        chosen = (
+            None if tensor is None else report.describe_tensor(named_tensor(inspection, tensor))
+        )
     except ValueError as error:
         raise BadInput(printable(str(error))) from None
     result: Json = report.summary() | {"tensor": chosen}

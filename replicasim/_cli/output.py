@@ -1,0 +1,47 @@
+"""A file that a command writes when its work is done."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from replicasim._cli.script import BadInput
+
+
+class OutputFile:
+    """Refused at once if it cannot be written, and then replaced whole or not at all."""
+
+    def __init__(self, name: str, inputs: Iterable[str] = ()) -> None:
+        # Resolved now, since the script may change directory.
+        self._name, self._path = name, Path(os.path.realpath(name))
+        with self._scratch_folder():
+            if not self._path.exists():
+                return
+            if not self._path.is_file():
+                raise self._refusal("it is not a regular file")
+            if any(os.path.exists(each) and self._path.samefile(each) for each in inputs):
+                raise self._refusal("it is an input of this command")
+            self._path.open("ab").close()
+
+    def write(self, content: bytes) -> None:
+        with self._scratch_folder() as folder:
+            draft = folder / self._path.name
+            draft.write_bytes(content)
+            if self._path.exists():
+                shutil.copymode(self._path, draft)
+            draft.replace(self._path)
+
+    @contextmanager
+    def _scratch_folder(self) -> Iterator[Path]:
+        try:
+            with tempfile.TemporaryDirectory(
+                prefix=".replicasim-", dir=self._path.parent
+            ) as folder:
+                yield Path(folder)
+        except OSError as error:
+            raise self._refusal(error.strerror) from None
+
+    def _refusal(self, reason: str | None) -> BadInput:
+        return BadInput(f"Cannot write {self._name!r}: {reason}.")

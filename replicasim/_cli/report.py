@@ -1,0 +1,82 @@
+"""`replicasim report`."""
+
+import os
+import shlex
+
+import click
+
+import replicasim
+from replicasim._checks import findings_of, stream_names
+from replicasim._cli.estimate import MachineFile
+from replicasim._cli.flags import replicas_flag
+from replicasim._cli.inspecting import Subject, inspecting_command
+from replicasim._cli.output import OutputFile
+from replicasim._cli.script import BadInput
+from replicasim._cli.tiles import named_tensor
+from replicasim._estimate.machine import DEFAULT
+from replicasim._words import byte_size, printable
+
+
+@inspecting_command
+@click.option("-o", "--output", required=True, metavar="FILE", help="Where to write the page.")
+@replicas_flag
+@click.option(
+    "--machine",
+    "machine_file",
+    metavar="FILE",
+    help="Estimate for this machine, as `replicasim calibrate` describes one.",
+)
+@click.option("--tensor", metavar="NAME", help="The tensor that the page opens with.")
+@click.option(
+    "--equal-stream",
+    "equal_streams",
+    multiple=True,
+    metavar="NAME",
+    help="Assume that this input stream brings every replica the same data. May be repeated.",
+)
+def report(
+    subject: Subject,
+    output: str,
+    machine_file: str | None,
+    tensor: str | None,
+    equal_streams: tuple[str, ...],
+) -> None:
+    """Write one HTML page on MODEL.py: its schedule, groupings, memory, findings and estimate.
+
+    The page works offline. No replica starts: the script runs up to its first Session.
+    """
+    # Ranks import the commands, and should not pay for Jinja2.
+    from replicasim._reports.page import render
+
+    script = subject.script
+    machine = DEFAULT if machine_file is None else MachineFile().convert(machine_file, None, None)
+    file = OutputFile(output, inputs=filter(None, [script.path, machine_file]))
+    inspection = subject.inspect()
+    ir, compiled = inspection.ir, inspection.compiled
+    title = shlex.join([os.path.basename(script.path), *script.args])
+    try:
+        chosen = None if tensor is None else named_tensor(inspection, tensor)
+        findings = findings_of(compiled, stream_names(ir, equal_streams))
+        page = render(title, replicasim.__version__, ir, compiled, findings, machine, chosen)
+    except ValueError as error:
+        raise BadInput(printable(str(error))) from None
+    content = page.encode(errors="backslashreplace")
+    file.write(content)
+    click.echo(f"Wrote {printable(output)} ({byte_size(len(content))}).")
+
+
+_parse_args = report.parse_args
+
+
+def _parse_with_output_anywhere(ctx: click.Context, args: list[str]) -> list[str]:
+    """The command needs `-o`, so the first is its own even if it comes after the script."""
+    for index, word in enumerate(args):
+        if word.startswith(("-o", "--output=")) or word == "--output":
+            end = index + (2 if word in ("-o", "--output") else 1)
+            if end <= len(args):
+                args = [*args[index:end], *args[:index], *args[end:]]
+            break
+    return _parse_args(ctx, args)
+
+
+report.parse_args = _parse_with_output_anywhere  # type: ignore[method-assign]

@@ -1,0 +1,58 @@
+"""Programs to report on, and their pages."""
+
+import json
+import re
+
+import numpy as np
+
+import replicasim as rs
+from replicasim import ops
+from replicasim._checks import findings_of
+from replicasim._compiler.pipeline import compile_ir
+from replicasim._estimate.machine import DEFAULT
+from replicasim._reports.page import render
+from tests.harness import store
+
+MARKUP = "</script><b>x"
+SMALL_TILES = rs.Options(target=rs.Target(tiles=12, tile_memory=1024))
+
+
+def load(shape, name=None):
+    return ops.host_load(rs.h2d_stream(shape, rs.float32), name)
+
+
+def page_of(ir, options=None, title="model.py", tensor=None):
+    compiled = compile_ir(ir, options or rs.Options())
+    return render(title, rs.__version__, ir, compiled, findings_of(compiled), DEFAULT, tensor)
+
+
+def data_of(page):
+    return json.loads(re.search(r'<script id="data"[^>]*>(.*?)</script>', page)[1])
+
+
+def varied(replicas=8):
+    """Two calls that merge and one that cannot, shards, a fault, and an IPU that is overfull."""
+    ir = rs.Ir(replicas)
+    pairs = ir.replica_grouping(stride=2, group_size=2)
+    with ir.main_graph:
+        _, shard = rs.replica_sharded_variable(np.zeros((50, 41)), name="weight")
+        store(load((2, 50)) @ ops.collectives.replicated_all_gather(shard))
+        first, second = load((4,), "first"), load((6,), "second")
+        store(ops.collectives.replicated_all_reduce(first))
+        store(ops.collectives.replicated_all_reduce(second))
+        store(ops.collectives.replicated_all_reduce(load((5,), "third"), group=pairs))
+        drifting = rs.variable(np.zeros(3), name=MARKUP)
+        drifting += load((3,))
+        with rs.ipu(1):
+            store(load((400, 300), "large"))
+    return ir
+
+
+def chain(steps):
+    ir = rs.Ir(2)
+    with ir.main_graph:
+        x = load((4,))
+        for _ in range(steps - 2):
+            x = -x
+        store(x)
+    return ir
