@@ -20,6 +20,7 @@ COMMANDS = [
     "digits.py",
     "digits_sharded.py",
     "custom_op.py",
+    "gpt2.py --tiny",
 ]
 
 
