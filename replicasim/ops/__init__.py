@@ -1,37 +1,236 @@
 """The ops of PopXL. Each adds a node to the current graph and returns its result."""
 
-# ruff: noqa: F403
-from replicasim.ops import _operators as _operators
-from replicasim.ops import collectives as collectives
-from replicasim.ops import utils as utils
-from replicasim.ops import var_updates as var_updates
-from replicasim.ops._activations import *
-from replicasim.ops._arithmetic import *
-from replicasim.ops._custom import *
-from replicasim.ops._dynamic import *
-from replicasim.ops._float8 import *
-from replicasim.ops._gather import *
-from replicasim.ops._host import *
-from replicasim.ops._logic import *
-from replicasim.ops._matmul import *
-from replicasim.ops._norms import *
-from replicasim.ops._pooling import *
-from replicasim.ops._random import *
-from replicasim.ops._reductions import *
-from replicasim.ops._remote import *
-from replicasim.ops._repeat import *
-from replicasim.ops._resampling import *
-from replicasim.ops._roi_align import *
-from replicasim.ops._row_reductions import *
-from replicasim.ops._scaled import *
-from replicasim.ops._scatter import *
-from replicasim.ops._shape import *
-from replicasim.ops._slicing import *
-from replicasim.ops._softmax import *
-from replicasim.ops._sorting import *
-from replicasim.ops._unary import *
-from replicasim.ops._utility import *
-from replicasim.ops.call import *
-from replicasim.ops.conditional import *
-from replicasim.ops.conv import *
-from replicasim.ops.negative_log_likelihood import *
+from replicasim.ops import _operators, collectives, utils, var_updates  # noqa: F401
+from replicasim.ops._activations import (
+    gelu,
+    gelu_,
+    geluerf,
+    geluerf_,
+    relu,
+    relu_,
+    swish,
+    swish_,
+    tanh,
+)
+from replicasim.ops._arithmetic import add, add_, add_n, div, fmod, maximum, mul, pow, sub
+from replicasim.ops._custom import custom_op
+from replicasim.ops._dynamic import dynamic_slice, dynamic_update, dynamic_update_
+from replicasim.ops._float8 import (
+    conv_pow2scaled,
+    conv_transpose_pow2scaled,
+    matmul_pow2scaled,
+    pow2scale_cast_from_fp8,
+    pow2scale_cast_to_fp8,
+)
+from replicasim.ops._gather import gather, groupedgather, onehot, tied_gather
+from replicasim.ops._host import host_load, host_store
+from replicasim.ops._logic import (
+    equal,
+    greater,
+    isfinite,
+    isinf,
+    isnan,
+    logical_and,
+    logical_not,
+    logical_or,
+    where,
+)
+from replicasim.ops._matmul import matmul
+from replicasim.ops._norms import batch_norm_inference, group_norm, layer_norm
+from replicasim.ops._pooling import average_pool, max_pool
+from replicasim.ops._random import (
+    dropout,
+    random_normal,
+    random_uniform,
+    shaped_dropout,
+    split_random_seed,
+)
+from replicasim.ops._reductions import cumsum, lamb_square, max, mean, min, sum
+from replicasim.ops._remote import remote_code_load, remote_load, remote_load_, remote_store
+from replicasim.ops._repeat import repeat, repeat_with_info
+from replicasim.ops._resampling import interpolate
+from replicasim.ops._roi_align import roi_align
+from replicasim.ops._row_reductions import l1, l2, logsum, logsumexp, prod, sumsquare
+from replicasim.ops._scaled import increment_mod, increment_mod_, scaled_add, scaled_add_
+from replicasim.ops._scatter import scatter, scatter_reduce
+from replicasim.ops._shape import (
+    flatten,
+    flatten_,
+    reshape,
+    reshape_,
+    squeeze,
+    transpose,
+    transpose_,
+)
+from replicasim.ops._slicing import concat, concat_, slice, slice_, split, subsample
+from replicasim.ops._softmax import softmax
+from replicasim.ops._sorting import argmax, argmin, histogram, median, topk
+from replicasim.ops._unary import (
+    abs,
+    cast,
+    ceil,
+    clamp,
+    clip,
+    cos,
+    exp,
+    exp_,
+    floor,
+    log,
+    log2,
+    negate,
+    sign,
+    sin,
+    sqrt,
+)
+from replicasim.ops._utility import (
+    detach,
+    detach_,
+    identity,
+    init,
+    io_tile_copy,
+    ipu_copy,
+    print_tensor,
+    rename,
+)
+from replicasim.ops.call import CallSiteInfo, call, call_with_info
+from replicasim.ops.conditional import ConditionalSiteInfo, conditional, conditional_with_info
+from replicasim.ops.conv import PadType, conv, conv_transpose
+from replicasim.ops.negative_log_likelihood import nll_loss, nll_loss_with_softmax_grad
+
+__all__ = [
+    "CallSiteInfo",
+    "ConditionalSiteInfo",
+    "PadType",
+    "abs",
+    "add",
+    "add_",
+    "add_n",
+    "argmax",
+    "argmin",
+    "average_pool",
+    "batch_norm_inference",
+    "call",
+    "call_with_info",
+    "cast",
+    "ceil",
+    "clamp",
+    "clip",
+    "collectives",
+    "concat",
+    "concat_",
+    "conditional",
+    "conditional_with_info",
+    "conv",
+    "conv_pow2scaled",
+    "conv_transpose",
+    "conv_transpose_pow2scaled",
+    "cos",
+    "cumsum",
+    "custom_op",
+    "detach",
+    "detach_",
+    "div",
+    "dropout",
+    "dynamic_slice",
+    "dynamic_update",
+    "dynamic_update_",
+    "equal",
+    "exp",
+    "exp_",
+    "flatten",
+    "flatten_",
+    "floor",
+    "fmod",
+    "gather",
+    "gelu",
+    "gelu_",
+    "geluerf",
+    "geluerf_",
+    "greater",
+    "group_norm",
+    "groupedgather",
+    "histogram",
+    "host_load",
+    "host_store",
+    "identity",
+    "increment_mod",
+    "increment_mod_",
+    "init",
+    "interpolate",
+    "io_tile_copy",
+    "ipu_copy",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "l1",
+    "l2",
+    "lamb_square",
+    "layer_norm",
+    "log",
+    "log2",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logsum",
+    "logsumexp",
+    "matmul",
+    "matmul_pow2scaled",
+    "max",
+    "max_pool",
+    "maximum",
+    "mean",
+    "median",
+    "min",
+    "mul",
+    "negate",
+    "nll_loss",
+    "nll_loss_with_softmax_grad",
+    "onehot",
+    "pow",
+    "pow2scale_cast_from_fp8",
+    "pow2scale_cast_to_fp8",
+    "print_tensor",
+    "prod",
+    "random_normal",
+    "random_uniform",
+    "relu",
+    "relu_",
+    "remote_code_load",
+    "remote_load",
+    "remote_load_",
+    "remote_store",
+    "rename",
+    "repeat",
+    "repeat_with_info",
+    "reshape",
+    "reshape_",
+    "roi_align",
+    "scaled_add",
+    "scaled_add_",
+    "scatter",
+    "scatter_reduce",
+    "shaped_dropout",
+    "sign",
+    "sin",
+    "slice",
+    "slice_",
+    "softmax",
+    "split",
+    "split_random_seed",
+    "sqrt",
+    "squeeze",
+    "sub",
+    "subsample",
+    "sum",
+    "sumsquare",
+    "swish",
+    "swish_",
+    "tanh",
+    "tied_gather",
+    "topk",
+    "transpose",
+    "transpose_",
+    "utils",
+    "var_updates",
+    "where",
+]

@@ -13,8 +13,6 @@ from replicasim.ops._elementwise import Elementwise
 from replicasim.ops._fused import FusedGradient
 from replicasim.ops._passes import bind_clip, bind_masked, blocks, into
 
-__all__ = ["gelu", "gelu_", "geluerf", "geluerf_", "relu", "relu_", "swish", "swish_", "tanh"]
-
 # As (1 + tanh(u)) / 2 is sigmoid(2u), gelu(x) is x * sigmoid(_LINEAR * x + _CUBIC * x**3). That
 # form takes fewer passes, and keeps its digits for negative x.
 _LINEAR = 2 * math.sqrt(2 / math.pi)

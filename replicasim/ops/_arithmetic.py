@@ -21,8 +21,6 @@ from replicasim.errors import ProgramError
 from replicasim.ops._elementwise import Elementwise, Numeric, Real, sum_to
 from replicasim.ops._logic import masked
 
-__all__ = ["add", "add_", "add_n", "div", "fmod", "maximum", "mul", "pow", "sub"]
-
 Pair = tuple[Tensor, Tensor | None]
 
 

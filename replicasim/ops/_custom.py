@@ -19,8 +19,6 @@ from replicasim._words import counted
 from replicasim.errors import KernelError, ProgramError
 from replicasim.ops._elementwise import broadcast_shape, shared_meta_shape
 
-__all__ = ["custom_op"]
-
 Function = Callable[..., Any]
 
 

@@ -23,8 +23,6 @@ from replicasim.ops._elementwise import broadcast_to, require_one_dtype
 from replicasim.ops._indices import require_integers
 from replicasim.ops._shape import reshaped
 
-__all__ = ["dynamic_slice", "dynamic_update", "dynamic_update_"]
-
 # A loop visits the same few positions in every run, so each step keeps the views for this many.
 _REMEMBERED_POSITIONS = 256
 

@@ -23,14 +23,6 @@ from replicasim.ops._convolution import Conv, ConvTranspose, plan
 from replicasim.ops._matmul import Matmul
 from replicasim.ops._windows import PadType
 
-__all__ = [
-    "conv_pow2scaled",
-    "conv_transpose_pow2scaled",
-    "matmul_pow2scaled",
-    "pow2scale_cast_from_fp8",
-    "pow2scale_cast_to_fp8",
-]
-
 
 class Pow2Scaled(Op):
     _: KW_ONLY

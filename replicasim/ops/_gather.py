@@ -23,8 +23,6 @@ from replicasim.ops._fused import FusedGradient
 from replicasim.ops._indices import BoundIndices, require_integers
 from replicasim.ops._shape import Reshape, reshaped, transpose
 
-__all__ = ["gather", "groupedgather", "onehot", "tied_gather"]
-
 
 def gathered_shape(table: Shape, indices: Shape, axis: int) -> Shape:
     return (*table[:axis], *indices, *table[axis + 1 :])

@@ -14,8 +14,6 @@ from replicasim._ir.spec import TensorSpec
 from replicasim._ir.streams import DeviceToHostStream, HostToDeviceStream, Stream
 from replicasim._ir.tensor import Tensor
 
-__all__ = ["host_load", "host_store"]
-
 
 class Transfer(Op):
     stream: str

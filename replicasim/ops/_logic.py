@@ -19,18 +19,6 @@ from replicasim.ops._elementwise import (
 )
 from replicasim.ops._passes import bind_masked, bits, into
 
-__all__ = [
-    "equal",
-    "greater",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "where",
-]
-
 
 class Predicate(Elementwise):
     """A test of each element of one tensor."""

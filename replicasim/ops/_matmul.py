@@ -18,8 +18,6 @@ from replicasim.ops._elementwise import broadcast_shape, require_one_dtype, sum_
 from replicasim.ops._rows import bind_product
 from replicasim.ops._shape import reshaped, transpose
 
-__all__ = ["matmul"]
-
 
 def matmul_shape(lhs: Shape, rhs: Shape) -> Shape:
     """The shape of a product, by the rules of `np.matmul`."""

@@ -24,8 +24,6 @@ from replicasim.ops._elementwise import require_one_dtype
 from replicasim.ops._fused import FusedGradient
 from replicasim.ops._rows import bind_product, bind_row_sums
 
-__all__ = ["batch_norm_inference", "group_norm", "layer_norm"]
-
 
 def _require_one_a_channel(x: TensorSpec, *parameters: TensorSpec) -> None:
     if any(spec.shape != x.shape[1:2] for spec in parameters):

@@ -15,8 +15,6 @@ from replicasim._ir.tensor import Tensor
 from replicasim.errors import ProgramError
 from replicasim.ops._windows import PadType, Slide, fitted, integers, slides, spatial_extents
 
-__all__ = ["average_pool", "max_pool"]
-
 
 def _sliding_cost(axes: Sequence[Slide], operands: Sequence[TensorSpec]) -> Cost:
     """A strided pass for each kernel position on each axis."""

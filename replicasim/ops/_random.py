@@ -21,8 +21,6 @@ from replicasim.errors import ProgramError
 from replicasim.ops._factors import as_number, held
 from replicasim.ops._passes import bind_masked, blocks, into
 
-__all__ = ["dropout", "random_normal", "random_uniform", "shaped_dropout", "split_random_seed"]
-
 _WORD = 2**32
 
 

@@ -25,8 +25,6 @@ from replicasim.ops._logic import masked
 from replicasim.ops._passes import into
 from replicasim.ops._shape import reshaped
 
-__all__ = ["cumsum", "lamb_square", "max", "mean", "min", "sum"]
-
 Axes = int | Iterable[int] | None
 
 

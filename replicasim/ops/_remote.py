@@ -19,8 +19,6 @@ from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim.errors import ProgramError, RunError
 
-__all__ = ["remote_code_load", "remote_load", "remote_load_", "remote_store"]
-
 
 class RemoteTransfer(Op):
     """A transfer of one entry. The compiler makes the buffer an operand.

@@ -11,8 +11,6 @@ from replicasim.ops import _call_sites
 from replicasim.ops._control import Repeat
 from replicasim.ops.call import CallSiteInfo
 
-__all__ = ["repeat", "repeat_with_info"]
-
 
 def repeat(
     graph: Graph, repeat_count: int, *inputs: Any, inputs_dict: Mapping[Tensor, Any] | None = None

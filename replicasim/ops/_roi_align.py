@@ -15,8 +15,6 @@ from replicasim._ir.tensor import Tensor
 from replicasim.errors import ProgramError, RunError
 from replicasim.ops._windows import integers, require_positive
 
-__all__ = ["roi_align"]
-
 
 class Sampling(NamedTuple):
     output_size: Shape

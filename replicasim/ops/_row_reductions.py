@@ -16,8 +16,6 @@ from replicasim._ir.tensor import Tensor
 from replicasim.ops._fused import FusedGradient
 from replicasim.ops._reductions import Axes, Reduction
 
-__all__ = ["l1", "l2", "logsum", "logsumexp", "prod", "sumsquare"]
-
 
 class RowReduction(Reduction):
     """A reduction stated for a matrix in which each row holds the elements of one result."""

@@ -17,8 +17,6 @@ from replicasim.ops._elementwise import require_one_dtype
 from replicasim.ops._fused import FusedGradient
 from replicasim.ops._indices import require_integers
 
-__all__ = ["scatter", "scatter_reduce"]
-
 Reduction = Literal["sum", "min", "max", "none"]
 _COMBINE: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 

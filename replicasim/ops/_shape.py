@@ -11,8 +11,6 @@ from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim.errors import ProgramError
 
-__all__ = ["flatten", "flatten_", "reshape", "reshape_", "squeeze", "transpose", "transpose_"]
-
 
 class Reshape(ViewOp):
     shape: Shape

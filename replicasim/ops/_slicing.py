@@ -20,8 +20,6 @@ from replicasim._ir.tensor import Tensor
 from replicasim.errors import ProgramError
 from replicasim.ops._axes import checked_axis
 
-__all__ = ["concat", "concat_", "slice", "slice_", "split", "subsample"]
-
 Bounds = int | Sequence[int | None] | None
 
 

@@ -18,8 +18,6 @@ from replicasim.ops._axes import checked_axis
 from replicasim.ops._fused import FusedGradient
 from replicasim.ops._rows import bind_row_maxima, bind_row_sums
 
-__all__ = ["softmax"]
-
 
 def _as_rows(x: Array, axis: int) -> Array:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))

@@ -21,8 +21,6 @@ from replicasim.ops._fused import FusedGradient
 from replicasim.ops._reductions import Axes, Reduction
 from replicasim.ops._row_reductions import RowReduction
 
-__all__ = ["argmax", "argmin", "histogram", "median", "topk"]
-
 
 class Argmax(Reduction):
     selects = True

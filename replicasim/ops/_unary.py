@@ -18,24 +18,6 @@ from replicasim._ir.tensor import Tensor
 from replicasim.ops._elementwise import Elementwise, Numeric, Real
 from replicasim.ops._passes import bind_clip, into
 
-__all__ = [
-    "abs",
-    "cast",
-    "ceil",
-    "clamp",
-    "clip",
-    "cos",
-    "exp",
-    "exp_",
-    "floor",
-    "log",
-    "log2",
-    "negate",
-    "sign",
-    "sin",
-    "sqrt",
-]
-
 
 class Negate(Numeric):
     ufunc = np.negative

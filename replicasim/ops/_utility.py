@@ -18,17 +18,6 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 
-__all__ = [
-    "detach",
-    "detach_",
-    "identity",
-    "init",
-    "io_tile_copy",
-    "ipu_copy",
-    "print_tensor",
-    "rename",
-]
-
 # How each float_format writes a number with so many digits. None leaves the choice to NumPy.
 _FLOAT_FORMATS: dict[str, Callable[[Any, int], str] | None] = {
     "auto": None,
