@@ -9,6 +9,7 @@ from replicasim._compiler.bundle import Bundle
 from replicasim._compiler.contiguate import contiguate
 from replicasim._compiler.copies import remove_copies
 from replicasim._compiler.inline import Inlined, inline
+from replicasim._compiler.means import fold_means
 from replicasim._compiler.memory import plan_memory
 from replicasim._compiler.merge import merge
 from replicasim._compiler.options import Options
@@ -35,7 +36,7 @@ def compile_ir(ir: Ir, options: Options) -> Compiled:
         raise RuntimeError("The Ir has no ops. Add some inside `with ir.main_graph:`.")
     with collector_paused():
         written, bundle = assign_reorders(ir, inline(ir, options))
-        program = unmerged = remove_copies(prune(written.program))
+        program = unmerged = fold_means(remove_copies(prune(written.program)))
         if options._contiguates:
             program = contiguate(program)
         if options.merge:

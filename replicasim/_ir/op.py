@@ -135,6 +135,10 @@ class Op:
         one = sweep(*operands) if self.elementwise else sum(map(sweep, operands), Cost())
         return one * 3 if type(self).bind is Op.bind else one
 
+    def with_input_scaled(self, index: int, scale: float) -> Op | None:
+        """The op that acts as if one input were multiplied by a power of two, if that is free."""
+        return None
+
     def layout(self, index: int, spec: TensorSpec, target: Target, tile: int) -> TileMapping | None:
         """The mapping that it asks for on one input, starting from `tile`, if it has a wish."""
         return None

@@ -15,6 +15,7 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim.errors import ProgramError
+from replicasim.ops._rows import bind_row_sums
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
@@ -110,7 +111,12 @@ class SumTo(Op):
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
         kept = out[(None,) * (x.ndim - out.ndim) + (...,)]
         axes = tuple(axis for axis in range(x.ndim) if kept.shape[axis] != x.shape[axis])
-        yield partial(np.add.reduce, x, axes, out.dtype, kept, True)
+        leading = axes == tuple(range(len(axes))) and 1 < out.size < x.size
+        if leading and x.dtype.kind == "f" and x.flags.c_contiguous and out.flags.c_contiguous:
+            # A bias's gradient. BLAS sums down the rows about twice as fast.
+            yield bind_row_sums(out.reshape(-1), x.reshape(-1, out.size).T)
+        else:
+            yield partial(np.add.reduce, x, axes, out.dtype, kept, True)
 
     def cost(self, out: TensorSpec, x: TensorSpec) -> Cost:
         return cost.reduction(out, x, along_rows=out.shape[-1:] != x.shape[-1:])

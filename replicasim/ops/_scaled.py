@@ -1,6 +1,7 @@
 """Scaled sums and wrapping counters. None of them passes a gradient."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from replicasim._arrays import Array, Call
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
 from replicasim._ir.node import apply, apply_in_place
+from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
@@ -23,7 +25,7 @@ from replicasim.ops._factors import (
 )
 from replicasim.ops._passes import into
 
-__all__ = ["increment_mod", "increment_mod_", "scaled_add", "scaled_add_"]
+_SMALLEST_FACTOR = float(np.finfo(np.float32).smallest_normal)
 
 
 class ScaledAdd(Factored):
@@ -38,6 +40,13 @@ class ScaledAdd(Factored):
         out, x, y, *scalars = yield from self.bind_factors(replica, operands)
         a, b = (None if n == 1 else f for n, f in zip(self.factors, scalars, strict=True))
         yield from bind_scaled_add(replica, [out, x, y], a, b)
+
+    def with_input_scaled(self, index: int, scale: float) -> Op | None:
+        a, b = self.factors
+        # The factor is held as float32, so it must stay in the range where that is exact.
+        if index != 1 or b is None or not _SMALLEST_FACTOR < abs(b * scale) < 1:
+            return None
+        return replace(self, factors=(a, b * scale))
 
     def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
         return cost.passes(out, unary=2 - self.factors.count(1), binary=1)

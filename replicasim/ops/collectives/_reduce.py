@@ -68,6 +68,8 @@ class Reducing(Collective):
 class AllReduce(Reducing):
     # No group was given, so it spans however many replicas the Ir comes to have.
     spans_ir: bool
+    # False for a mean whose division the compiler has left to its reader.
+    divides: bool = True
     name = "replicated_all_reduce"
     kind, merged_name = "all-reduce", "MultiReplicatedAllReduce"
     stages_inputs = True
@@ -78,7 +80,7 @@ class AllReduce(Reducing):
         return super().prepare(ir, *inputs)
 
     def bind_together(
-        self, replica: Replica, members: Sequence[Collective], operands: Operands
+        self, replica: Replica, members: Sequence["AllReduce"], operands: Operands
     ) -> Iterator[Call]:
         outputs, inputs, _ = operands
         wire = wire_for(self.reduction, inputs[0].dtype, replica.reproducible)
@@ -103,7 +105,9 @@ class AllReduce(Reducing):
         elif self.grouping.size > 1:
             yield from self._reduce_in_order(replica, wire, flat)
 
-        yield from wire.decode(replica, flat, self.grouping.size)
+        unfinished = [slot for slot, member in zip(slots, members, strict=True) if member.divides]
+        for values in [flat] if len(unfinished) == len(slots) else unfinished:
+            yield from wire.decode(replica, values, self.grouping.size)
         for slot, out in zip(slots, outputs, strict=True):
             yield from bind_move(out.reshape(-1), slot)
 
@@ -118,14 +122,15 @@ class AllReduce(Reducing):
 
     def cost_together(
         self,
-        members: Sequence[Collective],
+        members: Sequence["AllReduce"],
         outputs: Sequence[Placed],
         inputs: Sequence[Placed],
         reproducible: bool,
     ) -> Cost:
         wire = wire_for(self.reduction, inputs[0].spec.dtype.as_numpy(), reproducible)
         length = sum(spec.nelms for spec, _ in inputs)
-        total = wire.cost(length, length, self.grouping.size) + buffer_cost(outputs, wire.dtype)
+        divided = sum(x.spec.nelms for x, m in zip(inputs, members, strict=True) if m.divides)
+        total = wire.cost(length, divided, self.grouping.size) + buffer_cost(outputs, wire.dtype)
         if wire.ordered:
             nbytes = length * wire.dtype.itemsize
             total += Cost(calls=2, streamed=4 * nbytes, scratch=nbytes)
