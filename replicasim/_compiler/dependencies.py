@@ -21,7 +21,7 @@ def dependencies(block: Block, known: dict[Step, Footprint] | None = None) -> li
     readers: defaultdict[Hashable, list[int]] = defaultdict(list)
     graph = []
     for position, step in enumerate(block):
-        reads, writes = known.pop(step, None) or _footprint(step, known)
+        reads, writes = known.pop(step) if step in known else _footprint(step, known)
         before = {writer[resource] for resource in reads | writes if resource in writer}
         for resource in writes:
             before.update(readers.pop(resource, ()))

@@ -127,7 +127,7 @@ class Pool(Crew):
                 return
             dead = [rank for rank, process in self._ranks.items() if not _is_running(process)]
             # The launcher kills the other ranks when one dies, so the first is not always known.
-            some = replica_list(dead) if 0 < len(dead) < len(self._ranks) else "a replica"
+            some = replica_list(dead) if len(dead) == 1 else "a replica"
             self.lost = reason or f"{some} died."
             job = []
             with suppress(psutil.Error):

@@ -186,3 +186,33 @@ def test_a_host_outlives_its_replicas_and_starts_new_ones(tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert result.stdout.splitlines()[-2:] == ["lost 3.0 []", "9.0"]
+
+
+@each_way
+def test_a_session_survives_a_raising_kernel_and_a_split_branch(tmp_path, way):
+    script = """
+        import numpy as np
+        import replicasim as rs
+        from replicasim import ops
+
+        ir = rs.Ir(4)
+        with ir.main_graph:
+            data, total = rs.h2d_stream((), rs.int32), rs.d2h_stream((), rs.int32)
+            x = ops.custom_op(lambda x: np.int32(12 // int(x)), name="share")(ops.host_load(data))
+            reduce = ir.create_graph(ops.collectives.replicated_all_reduce, x)
+            (y,) = ops.conditional(ops.greater(x, rs.constant(0)), reduce, reduce, [x], [x])
+            ops.host_store(total, y)
+        with rs.Session(ir) as session:
+            for values in ([1, 0, 1, 1], [1, 1, 1, -1], [1, 2, 3, 4]):
+                try:
+                    outcome = session.run({data: values})[total]
+                except rs.errors.RunError as error:
+                    outcome = str(error).splitlines()[0]
+                if rs._launch.speaks():
+                    print(outcome)
+    """
+    result = execute(*command(way, write_script(tmp_path, script)))
+    raised, split, total = result.stdout.splitlines()
+    assert raised.startswith("model.py:8: share failed on replica 1: ZeroDivisionError")
+    assert split.startswith("model.py:10: conditional failed on replicas 0-3: the condition is")
+    assert (total, result.returncode) == ("[25 25 25 25]", 0)
