@@ -20,13 +20,12 @@ from replicasim._runtime.worker import Worker
 # Waiting inside MPI takes a whole core. So poll: without pause while a reply is likely soon, then
 # with naps that grow to a tenth of the time waited.
 _SPIN_SECONDS = 0.01
+_LONGEST_NAP = 0.03
 
 
 class MpiChannel(Channel):
-    def __init__(
-        self, comm: MPI.Intracomm, peer: int, longest_nap: float = 0.01, limit: int = MESSAGE_LIMIT
-    ) -> None:
-        self._comm, self._peer, self._longest_nap, self._limit = comm, peer, longest_nap, limit
+    def __init__(self, comm: MPI.Intracomm, peer: int, limit: int = MESSAGE_LIMIT) -> None:
+        self._comm, self._peer, self._limit = comm, peer, limit
         self._status = MPI.Status()
         self._sending: list[MPI.Request] = []
 
@@ -62,7 +61,7 @@ class MpiChannel(Channel):
             if waited < _SPIN_SECONDS:
                 os.sched_yield()
             else:
-                time.sleep(min(waited / 10, self._longest_nap))
+                time.sleep(min(waited / 10, _LONGEST_NAP))
 
 
 def new_worker(world: MPI.Intracomm) -> Worker:
