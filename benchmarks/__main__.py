@@ -8,6 +8,7 @@ from functools import partial
 
 import click
 
+from benchmarks import accuracy
 from benchmarks.processes import BenchmarkError
 from benchmarks.results import machine, print_table
 from benchmarks.sections import collectives, compiling, memory, reorder, training
@@ -21,6 +22,7 @@ SECTIONS = {
     "reorder": reorder.measure,
     "memory": memory.measure,
     "compile": compiling.measure,
+    "accuracy": accuracy.measure,
 }
 
 

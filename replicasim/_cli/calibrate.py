@@ -1,17 +1,16 @@
 """`replicasim calibrate`."""
 
 import json
-import os
 import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import click
 
 from replicasim import _launch
-from replicasim._cli.script import BadInput, show_users_traceback
+from replicasim._cli.output import OutputFile
+from replicasim._cli.script import show_users_traceback
 from replicasim._estimate import calibration
 from replicasim._runtime import start
 from replicasim._words import counted, printable
@@ -32,11 +31,10 @@ _MOST_NOISE = 0.1
     "-o",
     "--output",
     required=True,
-    type=click.Path(dir_okay=False, readable=False, writable=True, path_type=Path),
     metavar="FILE",
     help="Where to write the description, as JSON.",
 )
-def calibrate(replicas: int | None, output: Path) -> int:
+def calibrate(replicas: int | None, output: str) -> int:
     """Measure this machine, for `replicasim estimate --machine FILE`.
 
     It times small programs on real ranks for some 20 seconds, so keep the machine otherwise idle.
@@ -47,15 +45,16 @@ def calibrate(replicas: int | None, output: Path) -> int:
     sys.excepthook = show_users_traceback
 
     def measure() -> int:
-        with _replacing(output) as write:
-            with _progress(f"Measuring with {counted(count, 'replica')}") as advance:
-                machine, noise = calibration.calibrate(count, advance)
-            comment = f"Measured on {socket.gethostname()}."
-            if count == machine.node.replicas:
-                assumed = "between_nodes" if count > 1 else "the two links"
-                comment += f" The figures for {assumed} are assumed: no message went that way."
-            write(json.dumps({"comment": comment} | machine.as_json(), indent=2) + "\n")
-        click.echo(f"Wrote {printable(str(output))}. {comment}")
+        file = OutputFile(output)
+        with _progress(f"Measuring with {counted(count, 'replica')}") as advance:
+            machine, noise = calibration.calibrate(count, advance)
+        comment = f"Measured on {socket.gethostname()}."
+        if count == machine.node.replicas:
+            assumed = "between_nodes" if count > 1 else "the two links"
+            comment += f" The figures for {assumed} are assumed: no message went that way."
+        text = json.dumps({"comment": comment} | machine.as_json(), indent=2)
+        file.write(f"{text}\n".encode())
+        click.echo(f"Wrote {printable(output)}. {comment}")
         if noise > _MOST_NOISE:
             click.echo(
                 f"warning: times varied by {noise:.0%} from round to round. "
@@ -65,34 +64,6 @@ def calibrate(replicas: int | None, output: Path) -> int:
         return 0
 
     return start.host_job(measure) if _launch.launched() else measure()
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Callable[[str], None]]:
-    """A function that replaces a file whole. If that cannot be done, entering already fails."""
-    target = path.resolve()
-    draft = target.with_name(f".replicasim-{os.getpid()}.tmp")
-
-    def refusal(reason: str | None) -> BadInput:
-        return BadInput(f"Cannot write {str(path)!r}: {reason}.")
-
-    def write(text: str) -> None:
-        try:
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(target)
-        except OSError as error:
-            raise refusal(error.strerror) from None
-        finally:
-            draft.unlink(missing_ok=True)
-
-    try:
-        if path.exists() and not path.is_file():
-            raise refusal("it is not a regular file")
-        draft.touch()
-        draft.unlink()
-    except OSError as error:
-        raise refusal(error.strerror) from None
-    yield write
 
 
 @contextmanager

@@ -107,6 +107,11 @@ def parse(data: bytes) -> Machine:
     """The machine that a file describes. Any object in it may have `comment` keys."""
     try:
         document = json.loads(data, object_pairs_hook=_Pairs)
+    except json.JSONDecodeError as error:
+        rest = error.doc[error.pos : error.pos + 30].partition("\n")[0].strip()
+        hint = ' Write a comment as "comment": "...".' if rest.startswith(("/", "#")) else ""
+        where = repr(rest) if rest else "the end"
+        raise MachineFileError(f"it is not valid JSON at {where}: {error}.{hint}") from None
     except (ValueError, RecursionError) as error:
         raise MachineFileError(f"it is not valid JSON: {error}.") from None
     given = _members(document, "")

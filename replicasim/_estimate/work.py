@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from replicasim import dtypes
@@ -66,29 +67,44 @@ def workload(program: Program) -> Workload:
 def _add_block(work: Work, program: Program, block: Block, times: int) -> float:
     """Add a block that runs `times` times. Returns the most scratch that one step needs."""
     scratch = 0.0
-    for step in block:
+    for step, count in _distinct(program, block):
+        runs = times * count
         for call in program.mpi_calls(step):
             widest = max(groupings_in([step]), key=lambda grouping: grouping.size)
-            work.exchanges[call, widest] += times
+            work.exchanges[call, widest] += runs
         if isinstance(step.op, Loop):
-            needed = _add_block(work, program, step.blocks[0], times * step.op.count)
-            work.cost.calls += times * step.op.count
+            needed = _add_block(work, program, step.blocks[0], runs * step.op.count)
+            work.cost.calls += runs * step.op.count
         elif step.blocks:
             sides = {inner: Work(Cost(calls=2)) for inner in step.blocks}
             needed = max(_add_block(side, program, inner, 1) for inner, side in sides.items())
-            work.branches.append((times, list(sides.values())))
+            work.branches.append((runs, list(sides.values())))
         else:
             cost = step_cost(program, step)
-            work.cost, needed = work.cost + cost * times, cost.scratch
+            work.cost, needed = work.cost + cost * runs, cost.scratch
             for view in {*step.inputs, *step.outputs}:
                 # A gather, for one, reads only a part of its operand.
-                touched = times * min(view.spec.nbytes, (cost.streamed + cost.packed) / 2)
+                touched = runs * min(view.spec.nbytes, (cost.streamed + cost.packed) / 2)
                 if view.buffer.lifetime is Lifetime.TEMPORARY:
                     work.temporary_bytes += touched
                 else:
                     work.lasting_bytes += touched
         scratch = max(scratch, needed)
     return scratch
+
+
+def _distinct(program: Program, block: Block) -> Iterator[tuple[Step, int]]:
+    """One of each set of steps that cost the same, as a model's layers do, and their number."""
+    alike: dict[Hashable, list[Step]] = {}
+    for step in block:
+        key: Hashable = step
+        if not (step.blocks or step.merged):
+            views = step.outputs + step.inputs
+            forms = [(v.window, v.spec.dtype, v.buffer.lifetime) for v in views]
+            staged = [_is_staged(program, step, view) for view in views if step.staging]
+            key = step.op, *forms, *staged, len(set(views))
+        alike.setdefault(key, []).append(step)
+    return ((steps[0], len(steps)) for steps in alike.values())
 
 
 def step_cost(program: Program, step: Step) -> Cost:
