@@ -66,11 +66,13 @@ const schedule = (() => {
 
   function choose(list, row) {
     const other = list === before ? after : before;
+    const final = after.all.find(({ id }) => id === row.id);
     linked = new Set([row.id, ...stepOf(row.id).members]);
+    if (final?.call && !byId("members").checked) linked.add(final.call.id);
     [list.chosen, other.chosen] = [row, null];
     list.draw();
     other.reveal(other.rows.findIndex(({ id }) => linked.has(id)));
-    showDetails(row, after.all.find(({ id }) => id === row.id));
+    showDetails(row, final);
   }
 
   function showDetails(row, final) {
@@ -112,10 +114,11 @@ const schedule = (() => {
   function applyFilter() {
     const words = byId("filter").value.toLowerCase().split(/\s+/).filter(Boolean);
     const onlyCollectives = byId("collectives").checked;
+    const withMembers = byId("members").checked;
     const matches = ({ id }) =>
       (!onlyCollectives || traits[steps[id][0]].grouping !== null) && words.every((word) => textOf(id).includes(word));
     const counts = [before, after].map((list) => {
-      const found = new Set(list.all.filter(matches).flatMap((row) => [row.call ?? row, row]));
+      const found = new Set(list.all.filter(matches).flatMap((row) => [row.call ?? row, ...(withMembers ? [row] : [])]));
       const hasBlocks = list.all.some((row) => row.block !== 1);
       const rows = [];
       for (const row of found) {
@@ -133,7 +136,7 @@ const schedule = (() => {
     choose(after, row);
   }
 
-  byId("filter").oninput = byId("collectives").onchange = applyFilter;
+  byId("filter").oninput = byId("collectives").onchange = byId("members").onchange = applyFilter;
   const widest = String(greatest(data.schedule.before.map((ids) => ids.length))).length;
   byId("schedule").style.setProperty("--number-width", `${widest + 0.5}ch`);
   applyFilter();

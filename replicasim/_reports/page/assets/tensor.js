@@ -120,11 +120,12 @@
 
     const isWhole = view.height === matrix.height && view.width === matrix.width;
     const span = (first, length, all) => `${number(first)} to ${number(first + length - 1)} of ${number(all)}`;
+    const oneIn = (step, noun) => (step > 1 ? `1 ${noun} in ${number(step)}` : `every ${noun}`);
     byId("window").textContent = [
       isWhole
         ? `The whole tensor, ${counted(matrix.size, "element")}.`
         : `A window: rows ${span(view.top, view.height, matrix.height)}, columns ${span(view.left, view.width, matrix.width)}.`,
-      rowStep * columnStep > 1 && `Sampled: 1 row in ${number(rowStep)} and 1 column in ${number(columnStep)}.`,
+      rowStep * columnStep > 1 && `Sampled: ${oneIn(rowStep, "row")} and ${oneIn(columnStep, "column")}.`,
       matrix.isFlat ? matrix.height > 1 && `Wrapped into rows of ${number(matrix.width)}.` : tensor.shape.length > 2 && "Columns are the last axis.",
       Math.max(view.height, view.width) > NARROWEST && "Click an element to zoom in on it.",
     ].filter(Boolean).join(" ");
