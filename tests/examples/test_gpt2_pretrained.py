@@ -30,8 +30,10 @@ def model():
 
 @pytest.fixture
 def reference():
+    import torch
     from transformers import GPT2LMHeadModel
 
+    torch.set_num_threads(1)  # Threads that wait for each other crawl on a busy machine.
     return GPT2LMHeadModel.from_pretrained(NAME).eval()  # without dropout
 
 
