@@ -53,7 +53,7 @@ def calibrate(replicas: int | None, output: str) -> int:
             assumed = "between_nodes" if count > 1 else "the two links"
             comment += f" The figures for {assumed} are assumed: no message went that way."
         text = json.dumps({"comment": comment} | machine.as_json(), indent=2)
-        file.write(f"{text}\n".encode())
+        file.write([f"{text}\n".encode()])
         click.echo(f"Wrote {printable(output)}. {comment}")
         if noise > _MOST_NOISE:
             click.echo(

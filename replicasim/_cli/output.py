@@ -16,30 +16,46 @@ class OutputFile:
     def __init__(self, name: str, inputs: Iterable[str] = ()) -> None:
         # Resolved now, since the script may change directory.
         self._name, self._path = name, Path(os.path.realpath(name))
+        if os.path.isdir(name):
+            raise self._refusal("it is a directory")
+        # Such as a pipe or /dev/stdout, which is written to and never replaced.
+        self._device = (
+            os.path.abspath(name) if os.path.exists(name) and not os.path.isfile(name) else None
+        )
+        if self._device:
+            return
         with self._scratch_folder():
             if not self._path.exists():
                 return
-            if not self._path.is_file():
-                raise self._refusal("it is not a regular file")
             if any(os.path.exists(each) and self._path.samefile(each) for each in inputs):
                 raise self._refusal("it is an input of this command")
             self._path.open("ab").close()
 
-    def write(self, content: bytes) -> None:
+    def write(self, pieces: Iterable[bytes]) -> None:
+        if self._device:
+            with self._refusing(), open(self._device, "wb") as device:
+                device.writelines(pieces)
+            return
         with self._scratch_folder() as folder:
             draft = folder / self._path.name
-            draft.write_bytes(content)
+            with draft.open("wb") as file:
+                file.writelines(pieces)
             if self._path.exists():
                 shutil.copymode(self._path, draft)
             draft.replace(self._path)
 
     @contextmanager
     def _scratch_folder(self) -> Iterator[Path]:
+        with (
+            self._refusing(),
+            tempfile.TemporaryDirectory(prefix=".replicasim-", dir=self._path.parent) as folder,
+        ):
+            yield Path(folder)
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
         try:
-            with tempfile.TemporaryDirectory(
-                prefix=".replicasim-", dir=self._path.parent
-            ) as folder:
-                yield Path(folder)
+            yield
         except OSError as error:
             raise self._refusal(error.strerror) from None
 

@@ -61,7 +61,7 @@ def report(
     except ValueError as error:
         raise BadInput(printable(str(error))) from None
     content = page.encode(errors="backslashreplace")
-    file.write(content)
+    file.write([content])
     click.echo(f"Wrote {printable(output)} ({byte_size(len(content))}).")
 
 

@@ -56,7 +56,7 @@ def test_its_options_reach_the_page(report, tmp_path):
     ("output", "reason"),
     [
         ("missing/report.html", "No such file or directory"),
-        (".", "not a regular file"),
+        (".", "it is a directory"),
         ("./model.py", "an input of this command"),
         ("link.html", "an input of this command"),
     ],

@@ -187,7 +187,7 @@ def test_a_long_run_keeps_its_first_and_latest_events_and_all_its_totals(tmp_pat
         ("missing/t.json", None, "No such file or directory"),
         ("missing/t.json", 2, "No such file or directory"),
         (".", None, "it is a directory"),
-        ("model.py", None, "it is the script"),
+        ("model.py", None, "it is an input of this command"),
     ],
 )
 def test_a_file_that_cannot_be_written_is_refused_first(tmp_path, file, ranks, cause):
@@ -195,7 +195,7 @@ def test_a_file_that_cannot_be_written_is_refused_first(tmp_path, file, ranks, c
     result = cli("run", "--spmd", "--trace", file, "model.py", ranks=ranks, cwd=tmp_path)
     assert result.returncode == 2
     assert "ran" not in result.stdout.split()
-    assert result.stderr.count(f"Cannot write the trace to {file!r}: {cause}.") == 1
+    assert result.stderr.count(f"Cannot write {file!r}: {cause}.") == 1
 
 
 def test_a_script_that_fails_at_once_leaves_the_old_trace(tmp_path):
