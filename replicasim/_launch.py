@@ -37,6 +37,8 @@ class CommandLine:
     """What the `replicasim` command decided for the script that it runs."""
 
     replicas: int | None = None
+    # Whether the script has asked for that count.
+    replicas_read: bool = False
     # Only rank 0 runs the script. Otherwise, under a launcher, every rank does.
     single_host: bool = False
     # Settings that win over a session's own `Options`.
@@ -68,5 +70,6 @@ def first_on_machine() -> bool:
 
 def available_replicas(default: int = 1) -> int:
     """The replica count that `-n` or the launcher gave, or else `default`."""
+    command_line.replicas_read = True
     job = launched()
     return command_line.replicas or (job.size if job else default)

@@ -1,5 +1,6 @@
 """The `replicasim` command."""
 
+import shlex
 import sys
 
 import click
@@ -16,8 +17,33 @@ from replicasim._cli.schedule import schedule
 from replicasim._cli.tiles import tiles
 from replicasim.errors import LaunchError
 
+# In the order that the help lists them.
+_SUMMARIES = {
+    run: "Run a script, with an MPI rank for each replica.",
+    check: "Find where replicas may drift apart.",
+    schedule: "Show the compiled steps and MPI calls.",
+    tiles: "Show memory per tile, and how shards are ordered.",
+    estimate: "Predict time, traffic and memory at any replica count.",
+    report: "Put the findings, schedule, memory and estimate on a web page.",
+    calibrate: "Measure this machine, for estimates.",
+    groups: "Draw a grouping of replicas.",
+}
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name.endswith(".py"):
+            ctx.fail(f"A command goes before the script: replicasim run {shlex.quote(cmd_name)}")
+        return super().get_command(ctx, cmd_name)
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(replicasim.__version__, prog_name="replicasim")
 def cli() -> None:
     """Run and inspect PopXL programs on CPUs, with an MPI rank for each replica.
@@ -25,20 +51,14 @@ def cli() -> None:
     \b
       replicasim run -n 4 model.py
       mpirun -n 4 python -m replicasim run model.py
-      replicasim schedule -n 4 model.py
+      replicasim check -n 1024 model.py
+
+    Options go before the script; what follows it goes to the script. Each command has --help.
     """
 
 
-for command in (
-    run,
-    check,
-    schedule,
-    groups,
-    tiles,
-    estimate,
-    calibrate,
-    report,
-):
+for command, summary in _SUMMARIES.items():
+    command.short_help = summary
     cli.add_command(command)
 
 

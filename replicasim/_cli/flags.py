@@ -18,6 +18,23 @@ Decorator = Callable[[F], F]
 _DEFAULTS = Options()
 
 
+class Count(click.ParamType):  # type: ignore[type-arg]
+    """A whole number from 1. Click's own ranges put notes such as `[x>=1]` into the help."""
+
+    name = "count"
+
+    def __init__(self, most: int | None = None) -> None:
+        self._most = most
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        count: int = click.INT.convert(value, param, ctx)
+        if count < 1:
+            self.fail(f"it must be at least 1, not {count}.", param, ctx)
+        if self._most and count > self._most:
+            self.fail(f"it must be at most {self._most:,}, not {count:,}.", param, ctx)
+        return count
+
+
 class Size(click.ParamType):  # type: ignore[type-arg]
     """Bytes, with an optional unit: KB, MB and GB are powers of 1000; K, KiB and so on of 1024."""
 
@@ -45,9 +62,9 @@ def stacked(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 replicas_flag = click.option(
     "-n",
     "--replicas",
-    type=click.IntRange(min=1),
+    type=Count(),
     metavar="N",
-    help="The count that replicasim.available_replicas() gives the script.",
+    help="The replica count, for a script that calls replicasim.available_replicas().",
 )
 
 compile_flags = stacked(
@@ -64,7 +81,8 @@ compile_flags = stacked(
     click.option(
         "--merge-limit",
         type=Size(),
-        help=f"The most bytes in one merged call.  [default: {byte_size(_DEFAULTS.merge_limit)}]",
+        help="The most bytes in one merged call, such as 4096 or 25MB.  "
+        f"[default: {byte_size(_DEFAULTS.merge_limit)}]",
     ),
     click.option(
         "--contiguate/--no-contiguate",
@@ -80,7 +98,7 @@ compile_flags = stacked(
     ),
     click.option(
         "--tiles",
-        type=click.IntRange(min=1),
+        type=Count(),
         metavar="N",
         help=f"Tiles on each IPU.  [default: {_DEFAULTS.target.tiles}]",
     ),

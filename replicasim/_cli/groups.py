@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 import click
 
+from replicasim._cli.flags import Count
+from replicasim._cli.script import BadInput
 from replicasim._ir.grouping import Grouping
 from replicasim._words import counted, number_list
 
@@ -15,21 +17,28 @@ _MOST_COLUMNS = 32
 @click.option(
     "-n",
     "--replicas",
-    type=click.IntRange(1, 2**20),
+    type=Count(most=2**20),
     required=True,
     metavar="N",
     help="The number of replicas.",
 )
 @click.option(
-    "--stride", type=int, default=1, show_default=True, help="The gap between a group's members."
+    "--stride",
+    type=Count(),
+    metavar="S",
+    default=1,
+    show_default=True,
+    help="The gap between a group's members.",
 )
-@click.option("--size", type=int, help="The number of members in a group.  [default: N / stride]")
+@click.option(
+    "--size", type=Count(), metavar="K", help="The number of members in a group.  [default: N / S]"
+)
 def groups(replicas: int, stride: int, size: int | None) -> None:
     """Draw which replica is in which group, for a grouping and its transpose."""
     try:
         grouping = Grouping.strided(replicas, stride, size)
     except ValueError as error:
-        raise click.ClickException(str(error)) from None
+        raise BadInput(str(error)) from None
     click.echo(
         "\n".join(
             [*_drawing("Grouping", grouping), "", *_drawing("Transpose", grouping.transpose())]

@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from replicasim import _launch, session
-from replicasim._cli.flags import apply_flags, compile_flags, stacked
+from replicasim._cli.flags import Count, apply_flags, compile_flags, stacked
 from replicasim._cli.script import (
     BadInput,
     Script,
@@ -24,6 +24,7 @@ from replicasim._compiler.pipeline import Compiled
 from replicasim._ir import ir as ir_module
 from replicasim._ir.ir import Ir
 from replicasim._runtime import start
+from replicasim._runtime.ending import INTERRUPTED
 from replicasim._source import user_line
 from replicasim._words import counted
 from replicasim.errors import ProgramError
@@ -51,20 +52,29 @@ class Subject:
     session_number: int | None
     # Standard output is kept for JSON, so all else goes to standard error.
     as_json: bool
+    # What `-n` asked for.
+    replicas: int | None
 
     def inspect(self) -> Inspection:
         """Run the script up to that session. With nothing to inspect, the command fails."""
+        inspection, which = self._reach()
+        self.script.say_once(which, err=self.as_json)
+        self.script.hint_at_ignored_flags(inspection.ir, self.replicas)
+        return inspection
+
+    def _reach(self) -> tuple[Inspection, str]:
+        """The program, and a sentence that says which it is."""
         irs: list[Ir] = []
-        reached: list[Inspection] = []
+        reached: list[tuple[Inspection, str]] = []
         sessions = 0
 
         def at_session(ir: Ir, compiled: Compiled) -> None:
             nonlocal sessions
             sessions += 1
             if sessions == (self.session_number or 1):
-                reached.append(Inspection(ir, compiled))
                 which = f"Session {sessions}" if sessions > 1 else "its first Session"
-                click.echo(f"Stopped the script at {which} ({user_line()}).", err=self.as_json)
+                stopped = f"Stopped the script at {which} ({user_line()})."
+                reached.append((Inspection(ir, compiled), stopped))
             if reached:
                 raise _Stop
 
@@ -79,6 +89,8 @@ class Subject:
                 code = 0
         if reached:
             return reached[0]
+        if code == INTERRUPTED:
+            raise click.Abort
         if code:
             raise BadInput(
                 f"The script ended with exit code {code} before there was a program to inspect."
@@ -90,11 +102,11 @@ class Subject:
             )
         if not irs:
             raise BadInput("The script ended without making an Ir.")
-        click.echo("The script ended without a Session, so this is its last Ir.", err=self.as_json)
         try:
-            return Inspection(irs[-1], session._compile(irs[-1], None))
+            last = Inspection(irs[-1], session._compile(irs[-1], None))
         except (ProgramError, RuntimeError, ValueError) as error:
             raise BadInput(str(error)) from None
+        return last, "The script ended without a Session, so this is its last Ir."
 
 
 def inspecting_command(function: Callable[..., int | None]) -> click.Command:
@@ -104,10 +116,11 @@ def inspecting_command(function: Callable[..., int | None]) -> click.Command:
     def command(model: str, args: tuple[str, ...], session_number: int | None, **flags: Any) -> int:
         apply_flags(flags)
         sys.excepthook = show_users_traceback
-        subject = Subject(Script(model, args), session_number, flags.get("as_json", False))
+        script, as_json = Script(function.__name__, model, args), flags.get("as_json", False)
+        subject = Subject(script, session_number, as_json, _launch.command_line.replicas)
 
         def inspect() -> int:
-            subject.script.hint_at_misplaced_flags()
+            script.hint_at_misplaced_flags()
             return function(subject, **flags) or 0
 
         return start.host_job(inspect) if _launch.launched() else inspect()
@@ -115,7 +128,7 @@ def inspecting_command(function: Callable[..., int | None]) -> click.Command:
     session_flag = click.option(
         "--session",
         "session_number",
-        type=click.IntRange(min=1),
+        type=Count(),
         metavar="K",
         help="Run the earlier sessions for real, and stop at the Kth.  [default: 1]",
     )

@@ -29,7 +29,7 @@ from replicasim._words import counted
 )
 @click.option(
     "--timeout",
-    type=click.FloatRange(min=0, min_open=True),
+    type=float,
     metavar="SECONDS",
     help=f"Give up on a replica stuck or silent for this long.  [default: {Options.timeout:g}]",
 )
@@ -44,7 +44,8 @@ def run(
     Session starts the ranks that it needs. ARGS go to the script.
     """
     apply_flags(flags)
-    script, job, replicas = Script(model, args), _launch.launched(), _launch.command_line.replicas
+    script, job = Script("run", model, args), _launch.launched()
+    replicas = _launch.command_line.replicas
     if job and replicas and replicas > job.size:
         raise click.ClickException(
             f"-n asks for {replicas} replicas, but the launcher started "
@@ -56,6 +57,7 @@ def run(
         _restart_on_ranks(replicas)
 
     sys.excepthook = show_users_traceback
+    session._observers.append(lambda ir, _: script.hint_at_ignored_flags(ir, replicas))
     session._observers.append(FaultWarnings())
     if job and isinstance(sys.stdout, io.TextIOWrapper):
         # A launcher gives the script a pipe, not a terminal.

@@ -4,7 +4,7 @@ import builtins
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 from typing import Any
@@ -13,8 +13,10 @@ import click
 
 from replicasim import _launch, compat
 from replicasim._cli.flags import stacked
+from replicasim._ir.ir import Ir
 from replicasim._runtime.ending import INTERRUPTED
 from replicasim._source import users_traceback
+from replicasim._words import counted
 from replicasim.errors import LaunchError, ReplicaLostError
 
 script_arguments = stacked(
@@ -36,8 +38,11 @@ def script_command(function: Callable[..., Any]) -> click.Command:
 
 @dataclass(frozen=True)
 class Script:
+    # The subcommand that runs it.
+    command: str
     path: str
     args: Sequence[str]
+    _said: set[str] = field(default_factory=set, init=False)
 
     def read(self) -> bytes:
         try:
@@ -50,12 +55,35 @@ class Script:
         context = click.get_current_context()
         ours = {flag for p in context.command.params for flag in p.opts + p.secondary_opts}
         misplaced = [a for a in self.args if a.startswith("-") and a.partition("=")[0] in ours]
-        if misplaced and _launch.speaks():
-            click.echo(
-                f"hint: {misplaced[0]} comes after the script, so the script gets it. "
-                f"Options of `replicasim {context.info_name}` go before {self.path}.",
-                err=True,
+        if misplaced:
+            self._hint_at_order(misplaced[0])
+
+    def hint_at_ignored_flags(self, ir: Ir, replicas: int | None) -> None:
+        """The script built `ir`, so it gave no help. It may have taken no notice of `-n` either."""
+        if "--help" in self.args:
+            self._hint_at_order("--help")
+        if (
+            replicas
+            and replicas != ir.replication_factor
+            and not _launch.command_line.replicas_read
+        ):
+            self.say_once(
+                f"warning: The Ir ignores available_replicas(): with -n {replicas} it has "
+                f"{counted(ir.replication_factor, 'replica')}. "
+                "Use Ir(replication=replicasim.available_replicas())."
             )
+
+    def say_once(self, text: str, err: bool = True) -> None:
+        """Print it, however many sessions, builds or copies of the script give cause."""
+        if text not in self._said and _launch.speaks():
+            self._said.add(text)
+            click.echo(text, err=err)
+
+    def _hint_at_order(self, flag: str) -> None:
+        self.say_once(
+            f"hint: {flag} comes after the script, so the script gets it. "
+            f"Options of `replicasim {self.command}` go before {self.path}."
+        )
 
     def run(self) -> int:
         """Run it as `__main__`, with `popxl` importable, and return its exit code."""

@@ -184,5 +184,5 @@ def test_groups_draws_a_grouping_and_its_transpose():
 
 def test_groups_refuses_one_that_does_not_divide():
     result = CliRunner().invoke(command_line, "groups -n 8 --size 3")
-    assert result.exit_code == 1
+    assert result.exit_code == 2
     assert "does not divide the 8 replicas" in result.output
