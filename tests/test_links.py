@@ -1,0 +1,41 @@
+"""Every relative link in the README and the docs leads to a file, and to a heading in it."""
+
+import re
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from tests.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def prose(page):
+    return re.sub(r"(?ms)^ *```.*?^ *```", "", page.read_text())
+
+
+def anchors(page):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"(?m)^#+ +(.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(page):
+    for link in re.findall(r"\]\(([^)\s]+)", re.sub(r"`[^`\n]*`", "", prose(page))):
+        url = urlsplit(link)
+        target = page.parent / unquote(url.path) if url.path else page
+        if url.scheme:
+            continue
+        if not target.exists() or (url.fragment and url.fragment not in anchors(target)):
+            yield link
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_resolve(page):
+    assert list(broken_links(page)) == []
+
+
+def test_a_missing_file_or_heading_is_found(tmp_path):
+    page = tmp_path / "a.md"
+    page.write_text("# `A` b\n[1](#a-b) [2](a.md#c) ![3](d.png) [4](https://example.com)\n")
+    assert list(broken_links(page)) == ["a.md#c", "d.png"]
