@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import click
 
 from replicasim import _launch
+from replicasim._cli.flags import Count
 from replicasim._cli.output import OutputFile
 from replicasim._cli.script import show_users_traceback
 from replicasim._estimate import calibration
@@ -23,7 +24,7 @@ _MOST_NOISE = 0.1
 @click.option(
     "-n",
     "--replicas",
-    type=click.IntRange(min=1),
+    type=Count(),
     metavar="N",
     help="The ranks to measure with: as many as a node will hold.  [default: the launcher's, or 2]",
 )

@@ -6,7 +6,7 @@ import click
 
 from replicasim import _launch
 from replicasim._checks import Finding, findings_of, stream_names
-from replicasim._cli.flags import replicas_flag
+from replicasim._cli.flags import equal_stream_flag, replicas_flag
 from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
 from replicasim._cli.script import BadInput
 from replicasim._compiler.pipeline import Compiled
@@ -19,13 +19,7 @@ _MOST_WARNINGS = 5
 
 @inspecting_command
 @replicas_flag
-@click.option(
-    "--equal-stream",
-    "equal_streams",
-    multiple=True,
-    metavar="NAME",
-    help="Assume that this input stream brings every replica the same data. May be repeated.",
-)
+@equal_stream_flag
 @json_flag
 def check(subject: Subject, equal_streams: tuple[str, ...], as_json: bool) -> int:
     """Find where the replicas of MODEL.py may drift apart, without starting one.

@@ -12,6 +12,7 @@ import click
 
 import replicasim
 from replicasim import _launch
+from replicasim._cli.flags import Count
 from replicasim._cli.inspecting import Inspection, Subject, echo_json, inspecting_command, json_flag
 from replicasim._estimate.machine import DEFAULT, Machine, MachineFileError, parse
 from replicasim._reports import estimate as report
@@ -38,7 +39,7 @@ class Counts(click.ParamType):  # type: ignore[type-arg]
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         words = value.replace(",", " ").split() or [value]
-        counts = (click.IntRange(1, _MOST_REPLICAS).convert(word, param, ctx) for word in words)
+        counts = (Count(_MOST_REPLICAS).convert(word, param, ctx) for word in words)
         return list(dict.fromkeys(counts))
 
 
@@ -58,11 +59,12 @@ class MachineFile(click.ParamType):  # type: ignore[type-arg]
             self.fail(f"Cannot use {value!r}: {error}", param, ctx)
 
 
+MACHINE_HELP = "A description from `replicasim calibrate`.  [default: a cluster of 8-core nodes]"
 machine_flag = click.option(
     "--machine",
     type=MachineFile(),
     callback=lambda _context, _parameter, machine: machine or DEFAULT,
-    help="A description from `replicasim calibrate`.  [default: a cluster of 8-core nodes]",
+    help=MACHINE_HELP,
 )
 
 

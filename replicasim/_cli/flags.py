@@ -67,6 +67,14 @@ replicas_flag = click.option(
     help="The replica count, for a script that calls replicasim.available_replicas().",
 )
 
+equal_stream_flag = click.option(
+    "--equal-stream",
+    "equal_streams",
+    multiple=True,
+    metavar="NAME",
+    help="Assume that this input stream brings every replica the same data. May be repeated.",
+)
+
 compile_flags = stacked(
     click.option(
         "--merge/--no-merge",

@@ -7,8 +7,8 @@ import click
 
 import replicasim
 from replicasim._checks import findings_of, stream_names
-from replicasim._cli.estimate import MachineFile
-from replicasim._cli.flags import replicas_flag
+from replicasim._cli.estimate import MACHINE_HELP, MachineFile
+from replicasim._cli.flags import equal_stream_flag, replicas_flag
 from replicasim._cli.inspecting import Subject, inspecting_command
 from replicasim._cli.output import OutputFile
 from replicasim._cli.script import BadInput
@@ -24,16 +24,10 @@ from replicasim._words import byte_size, printable
     "--machine",
     "machine_file",
     metavar="FILE",
-    help="Estimate for this machine, as `replicasim calibrate` describes one.",
+    help=MACHINE_HELP,
 )
 @click.option("--tensor", metavar="NAME", help="The tensor that the page opens with.")
-@click.option(
-    "--equal-stream",
-    "equal_streams",
-    multiple=True,
-    metavar="NAME",
-    help="Assume that this input stream brings every replica the same data. May be repeated.",
-)
+@equal_stream_flag
 def report(
     subject: Subject,
     output: str,

@@ -67,7 +67,7 @@ def test_it_says_when_the_ir_ignores_the_count(tmp_path):
     "flags, message",
     [
         (["-n", "8,x"], "'x' is not a valid integer"),
-        (["-n", "0"], "0 is not in the range"),
+        (["-n", "0"], "it must be at least 1, not 0"),
         (["-n", ","], "',' is not a valid integer"),
         (["--machine", "absent.json"], "Cannot open 'absent.json': No such file"),
         (["--machine", "bad.json"], "Cannot use 'bad.json': 'node.cores' must be more than 0"),
