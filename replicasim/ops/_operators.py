@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from replicasim import dtypes, ops
+from replicasim._arrays import from_torch
 from replicasim._ir.node import apply, check_tensors
 from replicasim._ir.tensor import METHODS, Tensor
 from replicasim._ir.variables import as_tensor, constant
@@ -68,7 +69,7 @@ def _index(t: Tensor, key: Any) -> Tensor:
     keys = key if isinstance(key, tuple) else (key,)
     if all(map(_is_basic, keys)):
         return _basic_index(t, keys)
-    if isinstance(key, Tensor | np.ndarray | list):
+    if isinstance(from_torch(key), Tensor | np.ndarray | list | range):
         selector = as_tensor(key)
         if selector.dtype.is_int:
             return ops.gather(t, selector)

@@ -112,3 +112,7 @@ def test_only_views_pass_a_write_on(fn, shares):
 )
 def test_errors(build, error, match):
     assert_refused(build, error, match)
+
+
+def test_a_range_indexes_like_a_list():
+    assert_same(evaluate(lambda t: t[range(1, -1, -1)], X), X[[1, 0]])

@@ -89,3 +89,12 @@ def test_adam_steps_match_adamw():
         weight.grad = torch.tensor(g)
         optimiser.step()
     assert_close(evaluate(train, start, *grads), weight.detach().numpy(), np.float32, 1e-5)
+
+
+def test_a_torch_tensor_indexes_like_an_array():
+    x = np.float32([1, 2, 3])
+    picked, masked = evaluate(
+        lambda t: (t[torch.tensor([2, 0])], t[torch.tensor([True, False, True])]), x
+    )
+    assert picked.tolist() == [3, 1]
+    assert masked.tolist() == [1, 0, 3]
