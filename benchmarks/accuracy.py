@@ -20,7 +20,7 @@ from benchmarks.settings import Settings
 from replicasim._cli.estimate import built_for
 from replicasim._cli.inspecting import Inspection, Subject
 from replicasim._cli.script import Script
-from replicasim._estimate.calibration import calibrate, sample
+from replicasim._estimate.calibration import calibrate, sample, typical
 from replicasim._reports.estimate import estimate
 
 ROOT = Path(__file__).parents[1]
@@ -35,7 +35,7 @@ SCRIPTS = (
     "examples/gpt2.py --tiny",
 )
 REPLICAS = (2, 4)
-TURNS, TURN_SECONDS, BATCHES = 11, 0.06, 16
+TURNS, TURN_SECONDS, BATCHES = 25, 0.025, 16
 
 
 @dataclass
@@ -73,7 +73,8 @@ class Case:
 def cases(counts: Sequence[int]) -> Iterator[Case]:
     for line in SCRIPTS:
         path, *arguments = line.split()
-        subject = Subject(Script(str(ROOT / path), arguments), None, as_json=True)
+        script = Script("estimate", str(ROOT / path), arguments)
+        subject = Subject(script, session_number=None, as_json=True, replicas=None)
         for count in counts:
             case = Case(line.rpartition("/")[2], built_for(subject, count))
             # One example fixes its own replica count.
@@ -95,7 +96,7 @@ def compare(counts: Sequence[int]) -> list[tuple[Case, float, float]]:
 
         described = calibrate(max(counts), between_rounds).machine
     return [
-        (c, estimate(c.built.compiled, described)["step_seconds"], statistics.median(c.samples))
+        (c, estimate(c.built.compiled, described)["step_seconds"], typical(c.samples))
         for c in sorted(found, key=lambda case: case.replicas)
     ]
 

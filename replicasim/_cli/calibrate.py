@@ -17,7 +17,7 @@ from replicasim._runtime import start
 from replicasim._words import counted, printable
 
 _LINES = 10
-_MOST_NOISE = 0.1
+_MOST_NOISE = 0.2
 
 
 @click.command()

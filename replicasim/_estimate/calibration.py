@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
+from random import Random
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +21,8 @@ from replicasim._estimate.work import Workload, workload
 from replicasim.session import Session
 
 # Each round times every probe, so a burst of noise spoils one sample of many, not all of one.
-_ROUNDS = 11
-_SAMPLE_SECONDS = 0.015
+_ROUNDS = 25
+_SAMPLE_SECONDS = 0.005
 # No round starts that would end after this long.
 _MOST_SECONDS = 35
 _OPTIONS = Options(merge=False)
@@ -37,7 +38,7 @@ class Measurement:
 
     @property
     def seconds(self) -> float:
-        return statistics.median(self.samples)
+        return typical(self.samples)
 
 
 class Calibration(NamedTuple):
@@ -91,13 +92,20 @@ def measure(
             progress(len(runs) / len(plan) / (_ROUNDS + 1))
         for done in range(1, _ROUNDS + 1):
             round_started = time.monotonic()
-            for index, (measurement, run) in enumerate(runs, 1):
+            # In a new order, or like probes would always meet the same bursts.
+            for index, (measurement, run) in enumerate(Random(done).sample(runs, len(runs)), 1):
                 measurement.samples.append(sample(run))
                 progress((done + index / len(runs)) / (_ROUNDS + 1))
             if 2 * time.monotonic() - round_started - started > _MOST_SECONDS:
                 break
     progress(1)
     return [measurement for measurement, _ in runs]
+
+
+def typical(samples: Sequence[float]) -> float:
+    """The mean of the middle half. A median would jump where a shared core has two speeds."""
+    outer = (len(samples) + 1) // 4
+    return statistics.fmean(sorted(samples)[outer : len(samples) - outer])
 
 
 def _runner(session: Session) -> Callable[[], object]:

@@ -26,6 +26,9 @@ class Core:
 
     call_seconds: float
     row_seconds: float
+    # Each kind of op, and of MPI call, finds its code out of the cache once in a run.
+    op_warm_up_seconds: float
+    mpi_warm_up_seconds: float
     cache_bytes_per_second: float
     memory_bytes_per_second: float
     indexed_elements_per_second: float
@@ -37,6 +40,8 @@ class Core:
     reduced_bytes_per_second: float
     # What a message waits for each other replica on its receiver's core.
     switch_seconds: float
+    # The longest that one of those keeps the core, and so how far apart they drift.
+    time_slice_seconds: float
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,8 @@ DEFAULT = Machine(
     Core(
         call_seconds=6e-7,
         row_seconds=1e-8,
+        op_warm_up_seconds=3e-6,
+        mpi_warm_up_seconds=2e-5,
         cache_bytes_per_second=6e10,
         memory_bytes_per_second=2e10,
         indexed_elements_per_second=1e9,
@@ -88,6 +95,7 @@ DEFAULT = Machine(
         matmul_bytes_per_second=2e10,
         reduced_bytes_per_second=8e9,
         switch_seconds=5e-6,
+        time_slice_seconds=2e-3,
     ),
     inside_node=Link(latency_seconds=2e-6, bytes_per_second=8e9),
     between_nodes=Link(latency_seconds=1e-5, bytes_per_second=3.125e9),

@@ -104,6 +104,23 @@ def _assorted(a: Tensor, b: Tensor) -> Tensor:
     return ops.sqrt(ops.abs(ops.scaled_add(-a * b, a / b, 0.5, 2.0) - b))
 
 
+def _medley(
+    count: int, rows: int, columns: int, exchange: Callable[[Tensor], Tensor] = lambda x: x
+) -> None:
+    """Many kinds of kernel in turn, each on data of its own, as programs have them."""
+    for _ in range(count):
+        a, b, vector = _data(rows, columns), _data(columns, columns), _data(columns)
+        x = ops.tanh(ops.layer_norm(a, vector, vector) @ b) * vector
+        x = ops.softmax(ops.maximum(x, ops.swish(a)), 1) - ops.mean(a, 0)
+        x = ops.where(ops.greater(x, a), ops.exp(exchange(x)), ops.clip(a, 0, 1))
+        add_node(Keep(), {"t": ops.sum(ops.concat([x, a]), 1)})
+
+
+def _between_kernels(op: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """A collective whose input has just been written, and whose result is read."""
+    return ops.abs(op(-x))
+
+
 def _sweep(mebibytes: int) -> None:
     """Passes over more and more memory, which show the size of the cache."""
     arrays = [_data(2**17) for _ in range(2 * mebibytes)]
@@ -121,7 +138,8 @@ def _through_half(x: Tensor) -> Tensor:
 
 
 def compute_probes() -> Iterator[Probe]:
-    yield _probe("calls", 100, _assorted, (8, 8), (8, 8))
+    for count, rows, columns in ((1, 6, 12), (12, 6, 12), (1, 24, 56), (12, 24, 56)):
+        yield Probe(f"medley {count} of {rows}x{columns}", partial(_medley, count, rows, columns))
     yield _probe("passes", 50, _assorted, (32, 64), (32, 64))
     yield _probe("passes", 20, _assorted, (128, 256), (128, 256))
     yield _probe("rows", 60, ops.add, (2048, 16), (16,))
@@ -160,7 +178,18 @@ def collective_probes(replicas: int) -> Iterator[Probe]:
         "reduce-scatter": collectives.replicated_reduce_scatter,
         "all-gather": collectives.replicated_all_gather,
     }
+    # Amid other work, MPI's code is cold and the replicas arrive apart.
+    for count, rows, columns in (
+        (1, 24, 56),
+        (1, 112, 80),
+        (4, 24, 56),
+        (4, 112, 80),
+        (1, 720, 192),
+    ):
+        build = partial(_medley, count, rows, columns, collectives.replicated_all_reduce)
+        yield Probe(f"medley {count} of {rows}x{columns}, reduced", build)
     for name, op in kinds.items():
-        for count, elements in ((40, 64), (20, 6_000), (6, 100_000), (1, 1_500_000)):
+        for count, elements in ((1, 64), (20, 64), (1, 12_000), (3, 100_000), (1, 1_500_000)):
             share = -(-elements // replicas) if name == "all-gather" else elements
-            yield _probe(name, max(1, count * 4 // max(4, replicas)), op, (share,))
+            repeats = max(1, count * 4 // max(4, replicas))
+            yield _probe(name, repeats, partial(_between_kernels, op), (share,))

@@ -30,7 +30,15 @@ def timing(load: Workload, machine: Machine) -> Timing:
     messages = local * host.replica_seconds if load.replicas > 1 else 0
     copying = local * load.stream_bytes / host.bytes_per_second
     feeding = host.run_seconds + load.streams * host.stream_seconds + messages + copying
-    return _time_of(load.run, load, machine)._replace(host=feeding)
+    compute, communication, _, sent = _time_of(load.run, load, machine)
+    core, crowd = machine.core, max(1, machine.sharing(load.replicas))
+    compute += crowd * load.kinds_of_op * core.op_warm_up_seconds
+    kinds_of_call = len({call.name for call, _ in load.run.exchanges})
+    communication += crowd * kinds_of_call * core.mpi_warm_up_seconds
+    # Replicas that take turns reach each call apart, and the early ones spin on a shared core.
+    drift = min(compute, load.run.exchanges.total() * core.time_slice_seconds)
+    communication += (1 - 1 / crowd) * drift
+    return Timing(compute, communication, feeding, sent)
 
 
 def _time_of(work: Work, load: Workload, machine: Machine) -> Timing:
@@ -99,8 +107,9 @@ def collective_seconds(call: MpiCall, grouping: Grouping, machine: Machine) -> f
     scatter = gather + nbytes * (1 - 1 / grouping.size) * adding
     if call.name == "Reduce_scatter_block":
         return scatter
-    # A short all-reduce saves half the rounds by sending the whole buffer in each.
-    whole = latency + nbytes * (near_rounds * (near + adding) + far_rounds * (far + adding))
+    # A short all-reduce goes whole: up a tree in each node, by doubling between them, and down.
+    trees = near_rounds * (2 * near_latency + nbytes * (2 * near + adding))
+    whole = trees + far_rounds * (far_latency + nbytes * (far / local + adding))
     return min(scatter + gather, whole)
 
 

@@ -35,6 +35,7 @@ class Workload:
     replicas: int
     run: Work
     streams: int
+    kinds_of_op: int
     # These are all for one replica.
     stream_bytes: int
     lasting_bytes: int
@@ -57,6 +58,7 @@ def workload(program: Program) -> Workload:
         program.replicas,
         run,
         streams=len(slots),
+        kinds_of_op=len({type(step.op) for step in walk(program.run)}),
         stream_bytes=Mailbox(slots, program.host_transfers).nbytes,
         lasting_bytes=program.memory.persistent_bytes + constants,
         temporary_bytes=program.memory.temporary_bytes,

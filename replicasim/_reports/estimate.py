@@ -56,5 +56,5 @@ def assumptions(machine: Machine = DEFAULT) -> list[str]:
         f"{between.bytes_per_second / 1e9:,.1f} GB/s to the others, after "
         f"{between.latency_seconds * 1e6:,.1f} us.",
         "Collectives use recursive halving and doubling, on a network without congestion.",
-        "Nothing overlaps, no replica lags, and a branch takes its costlier side.",
+        "Nothing overlaps, no core lags, and a branch takes its costlier side.",
     ]

@@ -9,6 +9,7 @@ from typing import Any, overload
 import numpy as np
 
 from replicasim._arrays import Array, Call
+from replicasim._ir.cost import Cost
 from replicasim._ir.ir import Ir
 from replicasim._ir.node import add_node, check_tensors, numbered
 from replicasim._ir.op import Op
@@ -79,6 +80,10 @@ class Custom(Op):
             self.definition.kernel, *map(_read_only, operands[split:]), **self.definition.attributes
         )
         yield lambda: _store(kernel(), operands[:split])
+
+    def cost(self, *operands: Any, **_: Any) -> Cost:
+        # The kernel is opaque: assume a short expression, with its results checked and copied.
+        return super().cost(*operands) * 4 + Cost(calls=4)
 
     def grad(self, *operands: Any, **_: Any) -> Sequence[Tensor | None]:
         rule = self.definition.grad

@@ -90,9 +90,10 @@ def test_a_stride_that_leaves_the_node_costs_more(collective, reproducible):
 def test_a_gather_costs_what_its_algorithm_says():
     machine = replace(DEFAULT, inside_node=Link(1e-6, 1e9), between_nodes=Link(1e-4, 1e8))
     found = estimated(lambda: replicated_all_gather(load(shape=(250,))), 32, machine)
+    warm_up = machine.core.mpi_warm_up_seconds
     # Each replica brings its peers' 1,000 bytes from three nodes, then seven eighths of all.
     between, inside = 2 * 1e-4 + 8 * 3_000 / 1e8, 3 * 1e-6 + 28_000 / 1e9
-    assert found["communication_seconds"] == pytest.approx(between + inside)
+    assert found["communication_seconds"] == pytest.approx(between + inside + warm_up)
     assert (found["nodes"], found["mpi_bytes"], found["bytes_sent"]) == (4, 32_000, 31_000)
 
 
