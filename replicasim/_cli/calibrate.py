@@ -17,7 +17,7 @@ from replicasim._runtime import start
 from replicasim._words import counted, printable
 
 _LINES = 10
-_MOST_NOISE = 0.2
+_MOST_NOISE = 0.25
 
 
 @click.command()
@@ -59,7 +59,7 @@ def calibrate(replicas: int | None, output: str) -> int:
         if noise > _MOST_NOISE:
             click.echo(
                 f"warning: times varied by {noise:.0%} from round to round. "
-                "Calibrate again when nothing else is running.",
+                "Other work disturbs calibration, so if some was running, calibrate again.",
                 err=True,
             )
         return 0
