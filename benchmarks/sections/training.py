@@ -20,7 +20,9 @@ from benchmarks.rounds import get_ready, median_seconds, warn_unless_asleep
 from benchmarks.settings import Settings
 from benchmarks.turns import Request
 
-STEPS_A_TURN = {"deep": 20, "wide": 5, "transformer": 3}
+# Long enough for the kernel to spread ranks that have just woken over the cores.
+STEPS_A_TURN = {"deep": 80, "wide": 10, "transformer": 6}
+STRICT_STEPS = 3
 # Other ways to run replicasim, whose time is divided by ours. For a peer it is the other way up.
 VARIANTS = ("self-started", "unmerged")
 TARGET_REPLICAS = 4
@@ -40,7 +42,7 @@ def measure(job: str, settings: Settings) -> Iterator[Comparison]:
         click.echo(f"Timing {job} on {case} ...", err=True)
         request = Request((job, replicas), steps)
         with started({name: launches(replicas)[name] for name in present}) as sides:
-            get_ready(sides, request)
+            get_ready(sides, Request((job, replicas), min(steps, STRICT_STEPS)))
             warn_unless_asleep(sides)
             seconds = median_seconds(sides, request, settings.rounds)
         for peer in peers:
