@@ -29,6 +29,7 @@ from replicasim._runtime.flow import BoundBlock, Flow, Joint, Vote
 from replicasim._runtime.mailbox import Mailbox
 from replicasim._runtime.recorder import Recorder
 from replicasim._runtime.report import Report, describe
+from replicasim._runtime.updates import with_updates_joined
 from replicasim.errors import KernelError, RunError
 
 Members = tuple[int, ...]
@@ -164,7 +165,8 @@ class Replica:
 
     def _bind_block(self, block: Block) -> BoundBlock:
         bound = BoundBlock()
-        for step in block:
+        # A recording has a time for each step of the schedule.
+        for step in block if self._recorder else with_updates_joined(block, self.program.memory):
             self._scratch_in_use = 0
             try:
                 for call in self._bind_control(step) if step.blocks else self._bind_kernel(step):
