@@ -1,5 +1,6 @@
 """The host's handle on a running program."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import TracebackType
@@ -25,9 +26,20 @@ h2dStreamBufferMaps = Mapping[HostToDeviceStream, Any]
 d2hStreamBufferMaps = Mapping[DeviceToHostStream, Array]
 
 _DEVICES = ("cpu", "ipu_model", "ipu_hw")
+# The chips and systems that PopXL compiles for by name, such as "ipu21", "C600" or "IPU-POD16".
+_SYSTEM = re.compile(r"(ipu\d+|c\d+|(ipu-|bow-)?(pod|m)-?\d+(-da)?|bow-\d+)(:.+)?", re.IGNORECASE)
 
 # Shown each new session's program before anything starts. The command line checks and stops here.
 _observers: list[Callable[[Ir, Compiled], object]] = []
+
+
+def _check_device(device: object) -> None:
+    named = isinstance(device, str) and (device in _DEVICES or _SYSTEM.fullmatch(device))
+    if not named and not hasattr(device, "isAttached"):
+        raise ValueError(
+            f"There is no device {device!r}. Choose from {_DEVICES}, "
+            "or name a system, such as 'ipu21' or 'IPU-POD16'."
+        )
 
 
 def _compile(ir: Ir, options: Options | Mapping[str, Any] | None) -> Compiled:
@@ -35,7 +47,7 @@ def _compile(ir: Ir, options: Options | Mapping[str, Any] | None) -> Compiled:
     if not isinstance(ir, Ir):
         raise TypeError(f"Expected an Ir, not {ir!r}.")
     own = options if isinstance(options, Options) else Options(**(options or {}))
-    return compile_ir(ir, replace(own, **_launch.command_line.overrides))
+    return compile_ir(ir, replace(own._switched(ir._settings), **_launch.command_line.overrides))
 
 
 class Session:
@@ -53,8 +65,7 @@ class Session:
         *,
         options: Options | Mapping[str, Any] | None = None,
     ) -> None:
-        if device_desc not in _DEVICES and not hasattr(device_desc, "isAttached"):
-            raise ValueError(f"There is no device {device_desc!r}. Choose from {_DEVICES}.")
+        _check_device(device_desc)
         compiled = _compile(ir, options)
         dot.write_if_enabled(ir, "Final")
         for observer in _observers:

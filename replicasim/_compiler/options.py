@@ -1,10 +1,11 @@
 """The settings that a program is compiled and run with."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Literal
 
+from replicasim._ir.ir import Settings
 from replicasim._ir.tensor import Tensor
 from replicasim._tiles import Target
 
@@ -69,3 +70,20 @@ class Options:
         if self.contiguate is None:
             return self.merge and self.schedule == "free"
         return self.contiguate
+
+    def _switched(self, settings: Settings) -> "Options":
+        """These options, with the switches of PopART that the program has set on its Ir."""
+        schedule = settings.schedule or self.schedule
+        contiguate = self.contiguate if settings.contiguate is None else settings.contiguate
+        if contiguate and schedule == "serial":
+            raise ValueError(
+                "prepareScheduleForMergingCollectives (contiguate=True) moves ops, but "
+                "AccumulateOuterFragmentSchedule.Serial (schedule='serial') keeps them as written. "
+                "Drop one of the two."
+            )
+        options = replace(self, schedule=schedule, contiguate=contiguate)
+        if not settings.merges:
+            return options
+        own = self.merge_kinds if self.merge else ()
+        kinds = [kind for kind in MERGE_KINDS if settings.merges.get(kind, kind in own)]
+        return replace(options, merge=bool(kinds), merge_kinds=kinds or self.merge_kinds)

@@ -33,6 +33,10 @@ class Settings:
     matmul_partials: str = ""
     dot_checks: set[str] = field(default_factory=set)
     log_dir: str = ""
+    # These three win over a session's `Options`, where they are set. `merges` is by kind.
+    merges: dict[str, bool] = field(default_factory=dict)
+    contiguate: bool | None = None
+    schedule: Literal["free", "serial"] | None = None
 
 
 class Ir(Handle):
