@@ -1,11 +1,11 @@
 """Why collectives did not merge."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from replicasim._compiler.dependencies import dependencies
 from replicasim._compiler.merge import merge_class, whole_bytes
 from replicasim._compiler.options import Options
-from replicasim._compiler.program import Block, Program, Step
+from replicasim._compiler.program import Block, Program, Step, walk
 from replicasim._words import byte_size
 from replicasim.ops.collectives._exchange import Exchange
 
@@ -17,6 +17,12 @@ def explain(program: Program) -> dict[Step, str]:
     """
     options = program.options
     reasons: dict[Step, str] = {}
+    blocks = (program.push, program.run, program.fetch)
+    numbers = {step: number for block in blocks for number, step in enumerate(walk(block))}
+
+    def place(step: Step) -> str:
+        # A line alone would not do: one line in a Python loop makes many steps.
+        return f"at {step.source} (step {numbers[step]})"
 
     def visit(block: Block, latest: list[Step]) -> None:
         before = dependencies(block)
@@ -32,14 +38,16 @@ def explain(program: Program) -> dict[Step, str]:
                 reason = _mismatch(step, other, options)
                 if not reason and other not in positions:
                     reason = "they are not in the same loop body or branch"
-                reason = reason or _obstacle(block, before, positions[other], position, options)
+                reason = reason or _obstacle(
+                    block, before, positions[other], position, options, place
+                )
                 reasons[step] = (
-                    f"not merged with the {_traits(other)['kind']} at {other.source}: {reason}"
+                    f"not merged with the {_traits(other)['kind']} {place(other)}: {reason}"
                 )
             positions[step], by_traits[traits] = position, step
             latest.append(step)
 
-    for block in (program.push, program.run, program.fetch):
+    for block in blocks:
         visit(block, [])
     return reasons
 
@@ -75,14 +83,19 @@ def _mismatch(step: Step, other: Step, options: Options) -> str | None:
 
 
 def _obstacle(
-    block: Block, before: list[set[int]], earlier: int, later: int, options: Options
+    block: Block,
+    before: list[set[int]],
+    earlier: int,
+    later: int,
+    options: Options,
+    place: Callable[[Step], str],
 ) -> str:
     """Why two matching calls of one block are apart."""
     pending, seen = [later], {later}
     for position in pending:
         if earlier in before[position]:
             step = block[position]
-            through = f", through {step.op.label} at {step.source}" if position != later else ""
+            through = f", through {step.op.label} {place(step)}" if position != later else ""
             return f"it depends on that one{through}"
         found = [p for p in before[position] if p > earlier and p not in seen]
         seen.update(found)
@@ -96,4 +109,4 @@ def _obstacle(
         return "it had to wait for a collective that runs between them"
     between = block[earlier + 1]
     setting = "the schedule is serial" if options.schedule == "serial" else "contiguate is off"
-    return f"{between.op.label} at {between.source} is written between them, and {setting}"
+    return f"{between.op.label} {place(between)} is written between them, and {setting}"

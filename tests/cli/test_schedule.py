@@ -1,4 +1,6 @@
 import json
+import re
+from itertools import pairwise
 
 import pytest
 from click.testing import CliRunner
@@ -161,6 +163,20 @@ def apart(x):
 def test_why_two_collectives_are_apart(fn, options, reason):
     (found,) = [s["not_merged"] for s in described(fn, **options)["steps"] if "not_merged" in s]
     assert reason in found
+
+
+def test_a_reason_numbers_the_steps_that_it_names():
+    def layers(x):
+        x = looped(ops.relu, x, 2)
+        for _ in range(3):
+            x = all_reduce(-x)
+
+    steps = described(layers)["steps"]
+    calls = [number for number, step in enumerate(steps) if step["grouping"]]
+    for earlier, later in pairwise(calls):
+        named = re.findall(r"\(step (\d+)\)", steps[later]["not_merged"])
+        assert named == [str(earlier), str(later - 1)]
+    assert len(calls) == 3
 
 
 def test_loops_multiply_and_branches_count_their_costlier_side():
