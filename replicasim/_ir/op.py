@@ -53,6 +53,9 @@ class Op:
     overwrites: ClassVar[bool] = False
     # Applying it in place to a constant is a fault. Other ops then write to a copy.
     refuses_constants: ClassVar[bool] = False
+    # The inputs whose gradient is zero, or is dropped on purpose. Autodiff warns of any other
+    # float input that `grad` leaves without one.
+    zero_gradient_inputs: ClassVar[tuple[int, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
