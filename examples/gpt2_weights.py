@@ -54,6 +54,9 @@ class ByteTokenizer:
 
 class TrainedTokenizer:
     def __init__(self, tokenizer):
+        # tokenizer.json keeps the settings of whoever saved it, which would cut or pad our text.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
         self._tokenizer = tokenizer
 
     def encode(self, text):

@@ -217,6 +217,17 @@ def test_a_model_loads_from_a_folder(main, folder):
     assert printed == f"7 8 {expected}\n"
 
 
+def test_truncation_and_padding_stored_with_the_tokenizer_are_ignored(folder):
+    path = str(folder / "tokenizer.json")
+    stored = pytest.importorskip("tokenizers").Tokenizer.from_file(path)
+    stored.enable_truncation(100)
+    stored.enable_padding(length=100)
+    stored.save(path)
+    tokenizer = gpt2_weights.load(folder).tokenizer
+    assert tokenizer.encode("7 8") == [7, 8]
+    assert tokenizer.encode("7 8 " * 5000) == [7, 8] * 5000
+
+
 def test_a_saved_model_keeps_what_it_learnt_and_is_never_overwritten(main, folder, tmp_path):
     (tmp_path / "text").write_text("1 2 3 " * 9)
     prompt = ["--prompt", "1 2", "--tokens", 4]
