@@ -1,19 +1,20 @@
 """The `replicasim` command."""
 
 import shlex
-import sys
+from typing import Any
 
 import click
 
 import replicasim
-from replicasim import _launch
 from replicasim._cli.calibrate import calibrate
 from replicasim._cli.check import check
 from replicasim._cli.estimate import estimate
+from replicasim._cli.exits import reporting_failures
 from replicasim._cli.groups import groups
 from replicasim._cli.report import report
 from replicasim._cli.run import run
 from replicasim._cli.schedule import schedule
+from replicasim._cli.script import BadInput
 from replicasim._cli.tiles import tiles
 from replicasim.errors import LaunchError
 
@@ -39,6 +40,19 @@ class _Commands(click.Group):
             ctx.fail(f"A command goes before the script: replicasim run {shlex.quote(cmd_name)}")
         return super().get_command(ctx, cmd_name)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with reporting_failures():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with reporting_failures():
+            try:
+                ctx.exit(super().invoke(ctx) or 0)
+            except LaunchError as error:
+                # `run` ends as Python does when the script's own Session raises this.
+                kind = click.ClickException if ctx.invoked_subcommand == run.name else BadInput
+                raise kind(str(error)) from None
+
 
 @click.group(
     cls=_Commands,
@@ -63,16 +77,4 @@ for command, summary in _SUMMARIES.items():
 
 
 def main() -> None:
-    try:
-        sys.exit(cli.main(prog_name="replicasim", standalone_mode=False))
-    except click.Abort:
-        sys.exit(130)
-    except (click.ClickException, LaunchError) as error:
-        # Every rank meets these alike. One reports, and the others must not end the job first.
-        if not _launch.first_on_machine():
-            sys.exit(0)
-        shown = (
-            error if isinstance(error, click.ClickException) else click.ClickException(str(error))
-        )
-        shown.show()
-        sys.exit(shown.exit_code)
+    cli.main(prog_name="replicasim")

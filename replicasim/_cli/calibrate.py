@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import click
 
 from replicasim import _launch
-from replicasim._cli.flags import Count
+from replicasim._cli.numbers import Count
 from replicasim._cli.output import OutputFile
 from replicasim._cli.script import show_users_traceback
 from replicasim._estimate import calibration

@@ -24,7 +24,7 @@ _MOST_WARNINGS = 5
 def check(subject: Subject, equal_streams: tuple[str, ...], as_json: bool) -> int:
     """Find where the replicas of MODEL.py may drift apart, without starting one.
 
-    The exit code is 0 with no fault, 1 with a fault, and 2 if nothing could be checked.
+    The exit code is 0 with no fault, 1 with a fault, and anything else if there is no verdict.
     """
     inspection = subject.inspect()
     try:

@@ -12,8 +12,8 @@ import click
 
 import replicasim
 from replicasim import _launch
-from replicasim._cli.flags import Count
 from replicasim._cli.inspecting import Inspection, Subject, echo_json, inspecting_command, json_flag
+from replicasim._cli.numbers import Counts
 from replicasim._estimate.machine import DEFAULT, Machine, MachineFileError, parse
 from replicasim._reports import estimate as report
 from replicasim._reports.schedule import Json
@@ -32,15 +32,6 @@ _HEADER = (
     "bytes sent",
     "peak memory",
 )
-
-
-class Counts(click.ParamType):  # type: ignore[type-arg]
-    name = "counts"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        words = value.replace(",", " ").split() or [value]
-        counts = (Count(_MOST_REPLICAS).convert(word, param, ctx) for word in words)
-        return list(dict.fromkeys(counts))
 
 
 class MachineFile(click.ParamType):  # type: ignore[type-arg]
@@ -73,7 +64,7 @@ machine_flag = click.option(
     "-n",
     "--replicas",
     "counts",
-    type=Counts(),
+    type=Counts(_MOST_REPLICAS),
     metavar="N,...",
     help="Build the script once for each count, which replicasim.available_replicas() gives it.",
 )

@@ -1,6 +1,5 @@
 """The flags that commands share, and how they become `Options`."""
 
-import re
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, TypeVar
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from replicasim import _launch
+from replicasim._cli.numbers import Count, Size
 from replicasim._compiler.options import MERGE_KINDS, Options
 from replicasim._tiles import Target
 from replicasim._words import byte_size
@@ -16,38 +16,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 Decorator = Callable[[F], F]
 
 _DEFAULTS = Options()
-
-
-class Count(click.ParamType):  # type: ignore[type-arg]
-    """A whole number from 1. Click's own ranges put notes such as `[x>=1]` into the help."""
-
-    name = "count"
-
-    def __init__(self, most: int | None = None) -> None:
-        self._most = most
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        count: int = click.INT.convert(value, param, ctx)
-        if count < 1:
-            self.fail(f"it must be at least 1, not {count}.", param, ctx)
-        if self._most and count > self._most:
-            self.fail(f"it must be at most {self._most:,}, not {count:,}.", param, ctx)
-        return count
-
-
-class Size(click.ParamType):  # type: ignore[type-arg]
-    """Bytes, with an optional unit: KB, MB and GB are powers of 1000; K, KiB and so on of 1024."""
-
-    name = "size"
-    _PATTERN = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?b?)|b)?", re.IGNORECASE)
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        match = self._PATTERN.fullmatch(str(value).strip().replace("_", ""))
-        if not match:
-            self.fail(f"{value!r} is not a size such as 4096, 64KiB or 25MB.", param, ctx)
-        number, prefix, rest = match.groups("")
-        base = 1000 if rest.lower() == "b" else 1024
-        return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
 
 
 def stacked(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import click
 
-from replicasim._cli.flags import Count
+from replicasim._cli.numbers import Count
 from replicasim._cli.script import BadInput
 from replicasim._ir.grouping import Grouping
 from replicasim._words import counted, number_list

@@ -12,7 +12,8 @@ from typing import Any
 import click
 
 from replicasim import _launch, session
-from replicasim._cli.flags import Count, apply_flags, compile_flags, stacked
+from replicasim._cli.flags import apply_flags, compile_flags, stacked
+from replicasim._cli.numbers import Count
 from replicasim._cli.script import (
     BadInput,
     Script,
@@ -87,6 +88,12 @@ class Subject:
                 code = self.script.run()
             except _Stop:
                 code = 0
+            except (Exception, KeyboardInterrupt):
+                raise
+            except BaseException as error:
+                # Such as `asyncio.CancelledError`, which would end Python with exit code 1.
+                show_users_traceback(type(error), error, error.__traceback__)
+                code = 1
         if reached:
             return reached[0]
         if code == INTERRUPTED:

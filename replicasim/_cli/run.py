@@ -11,7 +11,13 @@ from replicasim import _launch, session
 from replicasim._cli.check import FaultWarnings
 from replicasim._cli.flags import apply_flags, compile_flags, replicas_flag
 from replicasim._cli.profiling import Profiler, profiling_flags
-from replicasim._cli.script import Script, script_arguments, script_command, show_users_traceback
+from replicasim._cli.script import (
+    BadInput,
+    Script,
+    script_arguments,
+    script_command,
+    show_users_traceback,
+)
 from replicasim._compiler.options import Options
 from replicasim._runtime import ending, launcher, start
 from replicasim._words import counted
@@ -66,7 +72,7 @@ def run(
     def run_script() -> int:
         script.hint_at_misplaced_flags()
         code = script.run()
-        return code if profiler.finish() else code or 1
+        return code if profiler.finish() else code or BadInput.exit_code
 
     if job and spmd:
         script.read()

@@ -4,7 +4,7 @@ import sys
 import click
 import pytest
 
-from replicasim._cli.flags import Size
+from replicasim._cli.numbers import Size
 from tests.processes import cli, execute, write_script
 
 both_ways = pytest.mark.parametrize("ranks", [None, 2])
