@@ -56,3 +56,36 @@ def chain(steps):
             x = -x
         store(x)
     return ir
+
+
+def spiked(steps, spikes):
+    """A long chain, with a wide tensor alive for a moment after each of these counts of steps."""
+    ir = rs.Ir(2)
+    with ir.main_graph:
+        x = load((4,))
+        for step in range(steps):
+            if step in spikes:
+                size = 10**6 // (1 + spikes.index(step))
+                x = ops.sum(x * ops.init((size, 1), rs.float32, init_type="zero"), axis=0)
+            x = -x
+        store(x)
+    return ir
+
+
+def look_alikes():
+    """Names that differ only in the middle, and groupings that differ only at the end."""
+    ir = rs.Ir(64)
+    with ir.main_graph:
+        rs.replica_sharded_variable(np.zeros((768, 3072), np.float32), name="wide")
+        store(load((2, 3, 40, 500), "deep"))
+        for layer in (10, 11, 12):
+            x = load(
+                (4,), f"gradient.of.transformer.encoder.layers.{layer}.attention.output.weight"
+            )
+            store(ops.collectives.replicated_all_reduce(x, "mean"))
+        groups = [ir.replica_grouping(stride=2, group_size=size) for size in (16, 32)]
+        for end in ([0, 1, 1, 0], [1, 0, 0, 1]):
+            groups.append(ir.replica_grouping_from_assignments([0, 1] * 30 + end))
+        for group in groups:
+            store(ops.collectives.replicated_reduce_scatter(load((64,)), "mean", group=group))
+    return ir

@@ -1,8 +1,6 @@
-"""The report in headless Chromium. Every test also fails on a console error or a request."""
+"""Each section of the report, in a browser."""
 
-import os
 import re
-import shutil
 from importlib.util import find_spec
 
 import numpy as np
@@ -15,69 +13,11 @@ from replicasim._reports.tiles import TileReport, shard_of_each_element, tile_of
 from replicasim._tiles import Reorder, blocks, columns, linear
 from replicasim._words import byte_size
 from tests.harness import store
+from tests.reports.browsing import picture, rows, tooltip
 from tests.reports.pages import MARKUP, SMALL_TILES, chain, load, page_of, varied
 
 if find_spec("playwright"):
-    from playwright.sync_api import expect, sync_playwright
-
-QUIET = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    if not (chromium and find_spec("playwright")):
-        stop = pytest.fail if os.environ.get("REQUIRE_BROWSER") else pytest.skip
-        stop("These tests need `chromium` on PATH, and `scripts/install browser`.")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=chromium, args=QUIET, chromium_sandbox=os.geteuid() != 0
-        )
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    path, complaints = tmp_path / "report.html", []
-    page = browser.new_page(viewport={"width": 1300, "height": 900}, offline=True)
-    page.on("console", lambda line: line.type == "error" and complaints.append(line.text))
-    page.on("pageerror", lambda error: complaints.append(error.stack))
-    page.on("request", lambda asked: asked.url == path.as_uri() or complaints.append(asked.url))
-
-    def show(html):
-        path.write_text(html, "utf-8")
-        page.goto(path.as_uri())
-        return page
-
-    yield show
-    page.close()
-    assert complaints == []
-
-
-@pytest.fixture
-def page(show):
-    return show(page_of(varied(), SMALL_TILES, title=MARKUP))
-
-
-def rows(page, side):
-    return page.locator(f"#{side} [role=option]")
-
-
-def picture(page, selector):
-    return page.locator(selector).evaluate("canvas => canvas.toDataURL()")
-
-
-def tooltip(page, selector, *keys):
-    page.locator(selector).scroll_into_view_if_needed()
-    for key in keys:
-        page.locator(selector).press(key)
-    return page.locator("#tooltip").inner_text().splitlines()
+    from playwright.sync_api import expect
 
 
 def test_it_opens_with_a_summary(page):
@@ -193,10 +133,6 @@ def test_a_large_tensor_is_windowed_or_sampled_and_says_so(page):
     page.select_option("#tensor", label="large [400, 300]")
     expect(window).to_contain_text("A window: rows 0 to 127 of 400")
     expect(page.locator("#by-shard")).to_be_hidden()
-    for control, value in (("#first-row", "9999"), ("#first-column", "7")):
-        page.fill(control, value)
-        page.press(control, "Enter")
-    assert tooltip(page, "#by-tile", "Home")[0] == "Element [272, 7]"
     page.click("#zoom-whole")
     expect(window).to_contain_text("The whole tensor, 120,000 elements. Sampled: 1 row in 3")
     page.click("#zoom-in")

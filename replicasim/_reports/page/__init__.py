@@ -21,7 +21,17 @@ from replicasim._source import Source
 from replicasim._words import byte_size, counted, duration
 
 # In the order that they run: each may use those before it.
-_SCRIPTS = ("common", "grid", "list", "schedule", "groupings", "memory", "layout", "tensor")
+_SCRIPTS = (
+    "common",
+    "names",
+    "grid",
+    "list",
+    "schedule",
+    "groupings",
+    "memory",
+    "layout",
+    "tensor",
+)
 _MOST_FINDINGS = 500
 
 

@@ -42,6 +42,7 @@ def ipu_memory(memory: IpuMemory) -> Json:
         "ipu": memory.ipu,
         "peaks": memory.peak.tolist(),
         "fullestTile": memory.fullest_tile,
+        "peakStep": memory.fullest_by_step.index(max(memory.fullest_by_step)),
         "steps": len(levels),
         "changes": [(i, *now) for i, now in enumerate(levels) if not i or now != levels[i - 1]],
         "live": live[:MOST_LIVE],

@@ -82,6 +82,20 @@ function surface(canvas, width, height) {
   return context;
 }
 
+/** Mark a point, in a way that shows on any colour. */
+function ring(context, x, y, radius) {
+  const path = new Path2D();
+  path.arc(x, y, radius, 0, 2 * Math.PI);
+  context.setLineDash([]);
+  for (const [strokeStyle, lineWidth] of [["#fff", 5], [themed("mark"), 2.5]]) {
+    Object.assign(context, { strokeStyle, lineWidth }).stroke(path);
+  }
+  context.fillStyle = context.strokeStyle;
+  context.fillRect(x - radius / 4, y - radius / 4, radius / 2, radius / 2);
+}
+
+const ringKey = (text) => element("span", {}, element("i", { className: "key-ring" }), text);
+
 /** The width that a canvas may take. A frame that is still closed has none, yet must be drawn. */
 function roomFor(canvas) {
   const { paddingLeft, paddingRight } = getComputedStyle(canvas.parentElement);

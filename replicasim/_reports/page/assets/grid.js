@@ -2,36 +2,45 @@
 "use strict";
 
 class CellGrid {
-  /** `describe(cell)` gives a tooltip's lines. `onPoint` hears of each cell pointed at, or null. */
-  constructor(canvas, { describe, onPoint = () => {}, onChoose = () => {} }) {
-    Object.assign(this, { canvas, describe, onPoint, cursor: null });
+  /**
+   * `describe(cell)` gives a tooltip's lines. `onPoint` hears of each cell pointed at, or null.
+   * `beside(cell, down, right)` gives the cell that an arrow key leads to.
+   */
+  constructor(canvas, { describe, onPoint = () => {}, onChoose = () => {}, beside }) {
+    Object.assign(this, { canvas, describe, onPoint, cursor: null, marked: null });
     Object.assign(canvas, { tabIndex: 0, role: "application" });
+    beside ??= (cell, down, right) => cell + down * this.shape.columns + right;
+    const start = () => this.cursor ?? this.marked ?? 0;
     canvas.onpointermove = canvas.onpointerdown = (event) => this.point(this.cellAt(event));
     canvas.onpointerleave = (event) => event.pointerType === "touch" || this.point(null);
     canvas.onblur = () => this.point(null);
-    canvas.onfocus = () => this.point(this.cursor ?? 0);
+    canvas.onfocus = () => this.point(start());
     canvas.onclick = () => this.cursor === null || onChoose(this.cursor);
     canvas.onkeydown = (event) => {
-      const { columns, count } = this.shape;
-      const moves = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns };
-      const cursor = this.cursor ?? 0;
-      const next = { Home: 0, End: count - 1 }[event.key] ?? cursor + moves[event.key];
-      if (event.key === "Enter") onChoose(cursor);
-      if (Number.isNaN(next)) return;
+      if (!this.shape.count) return;
+      if (event.key === "Enter") return onChoose(start());
+      const arrow = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] }[event.key];
+      const next = arrow ? beside(start(), ...arrow) : { Home: 0, End: this.shape.count - 1 }[event.key];
+      if (next === undefined) return;
       event.preventDefault();
-      if (next >= 0 && next < count) this.point(next);
+      if (next >= 0 && next < this.shape.count) this.point(next);
     };
   }
 
-  /** `shape` has `count`, `columns`, and a cell's `width`, `height` and `gap` in whole pixels. */
+  /** `shape` has `count`, `columns`, a cell's `width`, `height` and `gap` in whole pixels, and maybe a cell `marked`. */
   draw(shape, colourOf, decorate = () => {}) {
-    const { count, columns, width, height, gap } = (this.shape = shape);
+    const { count, columns, width, height, gap, marked = null } = (this.shape = shape);
+    this.marked = marked;
     this.context = surface(this.canvas, columns * width, Math.max(1, Math.ceil(count / columns)) * height);
     for (let cell = 0; cell < count; cell++) {
       const [x, y] = this.corner(cell);
       this.context.fillStyle = colourOf(cell);
       this.context.fillRect(x, y, width - gap, height - gap);
       decorate(this.context, cell, x, y);
+    }
+    if (marked !== null) {
+      const [x, y] = this.corner(marked);
+      ring(this.context, x + (width - gap) / 2, y + (height - gap) / 2, clamp(Math.min(width, height) / 2 + 3, 8, 16));
     }
     this.picture = this.context.getImageData(0, 0, this.canvas.width, this.canvas.height);
   }

@@ -1,7 +1,7 @@
 // A grid of the replicas for each grouping.
 "use strict";
 
-function groupingCard({ stride, size, assignment, collectives, variables }) {
+function groupingCard({ text, stride, size, assignment, collectives, variables }) {
   const { replicas } = data;
   const groups = replicas / size;
   const groupOf = (replica) =>
@@ -11,7 +11,7 @@ function groupingCard({ stride, size, assignment, collectives, variables }) {
   const columns = Math.min(replicas, Math.max(8, powerOfTwoAbove(Math.sqrt(replicas))));
 
   const title = groups === 1 ? `All ${number(replicas)}` : `${counted(groups, "group")} of ${number(size)}`;
-  const how = groups === 1 || size === 1 ? "" : assignment ? ", by assignment" : `, stride ${number(stride)}`;
+  const how = groups === 1 || size === 1 ? "" : assignment ? `, ${withShortGroupings(text)}` : `, stride ${number(stride)}`;
   const uses = [collectives && counted(collectives, "collective"), variables && counted(variables, "variable")];
   const canvas = element("canvas", { ariaLabel: `Replicas: ${title}${how}` });
   const keys = range(coloured).map((group) => legendKey(category(group), `group ${group}`));

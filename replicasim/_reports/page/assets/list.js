@@ -1,7 +1,6 @@
 // A list of any length that makes elements only for the rows in view.
 "use strict";
 
-const ROW_HEIGHT = 26;
 // Browsers cap an element's height, so a longer list scrolls by more than a pixel a pixel.
 const TALLEST = 8e6;
 
@@ -18,21 +17,27 @@ class VirtualList {
 
   setRows(rows) {
     this.rows = rows;
-    this.spacer.style.height = `${Math.min(TALLEST, rows.length * ROW_HEIGHT)}px`;
+    this.rowHeight = this.styledRowHeight;
+    this.spacer.style.height = `${Math.min(TALLEST, rows.length * this.rowHeight)}px`;
     this.box.scrollTop = 0;
     this.draw();
   }
 
+  /** A narrow list has taller rows. */
+  get styledRowHeight() {
+    return parseFloat(getComputedStyle(this.box).getPropertyValue("--row-height"));
+  }
+
   /** Pixels of rows for each pixel scrolled. */
   get gearing() {
-    const [full, view] = [this.rows.length * ROW_HEIGHT, this.box.clientHeight];
+    const [full, view] = [this.rows.length * this.rowHeight, this.box.clientHeight];
     return full > TALLEST ? (full - view) / (TALLEST - view) : 1;
   }
 
   draw() {
     const top = this.box.scrollTop * this.gearing;
-    const first = Math.floor(top / ROW_HEIGHT);
-    const inView = this.rows.slice(first, first + Math.ceil(this.box.clientHeight / ROW_HEIGHT) + 1);
+    const first = Math.floor(top / this.rowHeight);
+    const inView = this.rows.slice(first, first + Math.ceil(this.box.clientHeight / this.rowHeight) + 1);
     this.box.removeAttribute("aria-activedescendant");
     const made = inView.map((row, offset) => {
       if (row.title) return element("div", { className: "row title" }, row.title);
@@ -48,21 +53,26 @@ class VirtualList {
       return item;
     });
     this.shown.replaceChildren(...made);
-    this.shown.style.translate = `0 ${first * ROW_HEIGHT - top}px`;
+    this.shown.style.translate = `0 ${first * this.rowHeight - top}px`;
   }
 
   /** Scroll a row into view: only just, or else to near the top if it is out of view. */
   reveal(index, onlyJust = false) {
-    const [top, y] = [this.box.scrollTop * this.gearing, index * ROW_HEIGHT];
-    const nearest = clamp(top, y + ROW_HEIGHT - this.box.clientHeight, y);
+    const [top, y] = [this.box.scrollTop * this.gearing, index * this.rowHeight];
+    const nearest = clamp(top, y + this.rowHeight - this.box.clientHeight, y);
     if (index >= 0 && nearest !== top) {
-      this.box.scrollTop = (onlyJust ? nearest : y - 2 * ROW_HEIGHT) / this.gearing;
+      this.box.scrollTop = (onlyJust ? nearest : y - 2 * this.rowHeight) / this.gearing;
     }
     this.draw();
   }
 
+  /** Scroll the page, if need be, to the chosen row. */
+  bringOnScreen() {
+    this.shown.querySelector("[aria-selected=true]")?.scrollIntoView({ block: "nearest" });
+  }
+
   press(event) {
-    const [page, all] = [Math.floor(this.box.clientHeight / ROW_HEIGHT), this.rows.length];
+    const [page, all] = [Math.floor(this.box.clientHeight / this.rowHeight), this.rows.length];
     const move = { ArrowUp: -1, ArrowDown: 1, PageUp: -page, PageDown: page, Home: -all, End: all }[event.key];
     if (!move) return;
     event.preventDefault();
@@ -71,5 +81,6 @@ class VirtualList {
     if (!this.rows[index]) return;
     this.reveal(index, true);
     this.onChoose(this.rows[index]);
+    this.bringOnScreen();
   }
 }

@@ -22,7 +22,7 @@
     const spread = roomFor(heat.canvas) > 500 ? 2 : 0.5;
     const shape = squares(heat.canvas, tiles, Math.min(tiles, powerOfTwoAbove(Math.sqrt(spread * tiles))), 44);
     heat.draw(
-      shape,
+      { ...shape, marked: ipu.fullestTile },
       (tile) => (ipu.peaks[tile] > capacity ? over : colourAt(ipu.peaks[tile] / top)),
       (context, tile, x, y) => {
         if (ipu.peaks[tile] <= capacity) return;
@@ -32,6 +32,7 @@
     );
     byId("heat-legend").replaceChildren(
       legendRamp(stops, "0", top === capacity ? `${byteSize(top)}, the capacity` : ofCapacity(top)),
+      ringKey(`tile ${ipu.fullestTile}, the fullest`),
       overfull ? legendKey(over, "× over capacity") : "",
       element("span", {}, `Tile 0 is top left, with ${shape.columns} in a row`),
     );
@@ -40,8 +41,9 @@
   }
 
   function listLive() {
-    const { live, otherLive: [others, bytes], fullestTile } = current();
+    const { live, otherLive: [others, bytes], fullestTile, peakStep } = current();
     byId("live-title").textContent = `On tile ${fullestTile}, the fullest, at its peak`;
+    byId("peak-step").textContent = schedule.describe(peakStep);
     const rows = others ? [...live, [counted(others, "other tensor"), bytes]] : live;
     byId("live").replaceChildren(
       ...rows.map(([name, size]) => element("tr", {}, element("td", {}, name), element("td", {}, byteSize(size)))),
@@ -49,8 +51,10 @@
   }
 
   const timeline = byId("timeline");
-  const PLOT = { left: 66, top: 10, height: 170, bottom: 36 };
-  const plotWidth = () => roomFor(timeline) - PLOT.left;
+  const PLOT = { left: 66, top: 26, height: 170, bottom: 36 };
+  // How many pixels a pointer may miss a narrow spike by.
+  const REACH = 4;
+  const plotWidth = () => Math.floor(roomFor(timeline)) - PLOT.left;
   const xOf = (position, width) => PLOT.left + (position / current().steps) * width;
   let cursor = null;
   let picture;
@@ -69,7 +73,7 @@
   }
 
   function drawTimeline() {
-    const [ipu, width, floor] = [current(), Math.floor(plotWidth()), PLOT.top + PLOT.height];
+    const [ipu, width, floor] = [current(), plotWidth(), PLOT.top + PLOT.height];
     const context = surface(timeline, PLOT.left + width, floor + PLOT.bottom);
     const most = Math.max(fullScale(), currentPeak(), 4);
     const tick = powerOfTwoAbove(most / 6);
@@ -108,7 +112,29 @@
     trace(columns.map(({ mean }) => mean), "amber", [2, 3]);
     byId("capacity-key").hidden = capacity > top;
     if (capacity <= top) trace(columns.map(() => capacity), "bad", [7, 4]);
+    const [x, y] = [xOf(ipu.peakStep + 0.5, width), yOf(currentPeak())];
+    ring(context, x, y, 5);
+    const label = `peak, step ${schedule.numberAt(ipu.peakStep)}`;
+    const half = context.measureText(label).width / 2;
+    Object.assign(context, { fillStyle: themed("text"), textAlign: "center" });
+    context.fillText(label, clamp(x, PLOT.left + half, PLOT.left + width - half), y - 16);
     picture = context.getImageData(0, 0, timeline.width, timeline.height);
+  }
+
+  const changeAt = (changes, position) => lastWhere(changes.length, (index) => changes[index][0] <= position);
+
+  /** The step under the pointer. Where steps are too narrow to aim at, the highest within reach. */
+  function stepAt(x) {
+    const { steps, changes, peakStep } = current();
+    const under = (pixel) => clamp(Math.floor(((pixel - PLOT.left) / plotWidth()) * steps), 0, steps - 1);
+    if (plotWidth() / steps >= REACH) return under(x);
+    const [first, last] = [under(x - REACH), under(x + REACH)];
+    if (first <= peakStep && peakStep <= last) return peakStep;
+    let best = changeAt(changes, under(x));
+    for (let index = changeAt(changes, first); changes[index]?.[0] <= last; index++) {
+      if ((changes[index][1] - changes[best][1] || changes[index][2] - changes[best][2]) > 0) best = index;
+    }
+    return clamp(under(x), changes[best][0], (changes[best + 1]?.[0] ?? steps) - 1);
   }
 
   function point(position) {
@@ -118,28 +144,27 @@
     cursor = position === null ? null : clamp(position, 0, steps - 1);
     if (cursor === null) return tooltip.hide();
     const x = xOf(cursor + 0.5, plotWidth());
-    const [, fullest, total] = changes[lastWhere(changes.length, (index) => changes[index][0] <= cursor)];
+    const [, fullest, total] = changes[changeAt(changes, cursor)];
     Object.assign(context, { fillStyle: themed("text") }).fillRect(x, PLOT.top, 1, PLOT.height);
     const lines = [schedule.describe(cursor), `Fullest tile: ${ofCapacity(fullest)}`, `All tiles: ${byteSize(total)}`];
     tooltip.show(timeline, x, PLOT.top, lines);
   }
 
-  timeline.onpointermove = timeline.onpointerdown = ({ offsetX }) =>
-    point(Math.floor(((offsetX - PLOT.left) / plotWidth()) * current().steps));
+  timeline.onpointermove = timeline.onpointerdown = ({ offsetX }) => point(stepAt(offsetX));
   timeline.onpointerleave = timeline.onblur = () => point(null);
-  timeline.onfocus = () => point(cursor ?? 0);
+  timeline.onfocus = () => point(cursor ?? current().peakStep);
   timeline.onclick = ({ offsetX }) => {
     timeline.onpointermove({ offsetX });
     schedule.show(cursor);
   };
   timeline.onkeydown = (event) => {
-    const { steps } = current();
+    const { steps, peakStep } = current();
     const page = Math.ceil(steps / 20);
     const move = { ArrowLeft: -1, ArrowRight: 1, PageUp: -page, PageDown: page, Home: -steps, End: steps }[event.key];
-    if (event.key === "Enter") schedule.show(cursor ?? 0);
+    if (event.key === "Enter") schedule.show(cursor ?? peakStep);
     if (!move) return;
     event.preventDefault();
-    point(cursor + move);
+    point((cursor ?? peakStep) + move);
   };
 
   function draw() {
@@ -152,6 +177,7 @@
   byId("ipu").selectedIndex = peaks.indexOf(greatest(peaks));
   // Against capacity, a small program would be one flat colour.
   scales[greatest(peaks) < capacity / 10 ? 1 : 0].checked = true;
+  byId("peak-step").onclick = () => schedule.show(current().peakStep);
   for (const control of [byId("ipu"), ...scales]) control.onchange = draw;
   keepDrawn(draw);
 }

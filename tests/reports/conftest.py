@@ -1,0 +1,56 @@
+"""The report in headless Chromium. Every test also fails on a console error or a request."""
+
+import os
+import shutil
+from importlib.util import find_spec
+
+import pytest
+
+from tests.reports.pages import MARKUP, SMALL_TILES, page_of, varied
+
+if find_spec("playwright"):
+    from playwright.sync_api import sync_playwright
+
+QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-sync",
+    "--no-first-run",
+]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium")
+    if not (chromium and find_spec("playwright")):
+        stop = pytest.fail if os.environ.get("REQUIRE_BROWSER") else pytest.skip
+        stop("These tests need `chromium` on PATH, and `scripts/install browser`.")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=chromium, args=QUIET, chromium_sandbox=os.geteuid() != 0
+        )
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    path, complaints = tmp_path / "report.html", []
+    page = browser.new_page(viewport={"width": 1300, "height": 900}, offline=True)
+    page.on("console", lambda line: line.type == "error" and complaints.append(line.text))
+    page.on("pageerror", lambda error: complaints.append(error.stack))
+    page.on("request", lambda asked: asked.url == path.as_uri() or complaints.append(asked.url))
+
+    def show(html):
+        path.write_text(html, "utf-8")
+        page.goto(path.as_uri())
+        return page
+
+    yield show
+    page.close()
+    assert complaints == []
+
+
+@pytest.fixture
+def page(show):
+    return show(page_of(varied(), SMALL_TILES, title=MARKUP))
