@@ -138,15 +138,11 @@ class Graph(Handle):
         return name
 
     def __enter__(self) -> Self:
-        if context._graphs and context.ir is not self._ir:
-            raise RuntimeError(
-                f"A graph of {self._ir} cannot be entered while one of {context.ir} is current."
-            )
-        context._graphs.append(self)
+        context._enter(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        context._graphs.pop()
+        context._leave()
 
     def __contains__(self, t: object) -> bool:
         if not isinstance(t, Tensor):
