@@ -3,6 +3,7 @@
 from replicasim._source import Source, user_line
 
 __all__ = [
+    "CorruptStateError",
     "DeviceError",
     "KernelError",
     "LaunchError",
@@ -23,7 +24,7 @@ class ProgramError(Exception):
 
 
 class RunError(ProgramError):
-    """A run failed, and the session is still usable. PopXL calls this `popart_runtime_error`."""
+    """A run failed, and the session is still attached. PopXL calls this `popart_runtime_error`."""
 
 
 class KernelError(RunError):
@@ -40,6 +41,11 @@ class _HardwareRunError(_HardwareError):
 
 class DeviceError(_HardwareRunError):
     """A run met a value that hardware refuses, such as a float8 scale out of range."""
+
+
+# No RunError, or a loop that catches those to skip a bad batch would skip every later one too.
+class CorruptStateError(RuntimeError):
+    """A failed run may have corrupted variables on the replicas, and they were not restored."""
 
 
 class LaunchError(RuntimeError):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
@@ -12,12 +13,13 @@ from replicasim._compiler.options import Options
 from replicasim._compiler.pipeline import Compiled, compile_ir
 from replicasim._host.attachment import Attachment
 from replicasim._host.streams import HostStreams
-from replicasim._host.variables import HostVariables, checked_data, host_value
+from replicasim._host.variables import HostVariables, checked_data, host_value, set_host_copies
 from replicasim._ir import dot
 from replicasim._ir.ir import Ir
 from replicasim._ir.streams import DeviceToHostStream, HostToDeviceStream
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import Constant, Variable
+from replicasim._runtime.locks import lock_of
 from replicasim._runtime.start import check_launchable
 
 __all__ = ["Session", "d2hStreamBufferMaps", "h2dStreamBufferMaps"]
@@ -55,6 +57,7 @@ class Session:
 
     Every `device_desc` means this machine's CPUs. Entering copies the variables to the replicas;
     leaving copies them back, unless `weights_to_host_on_exit` is false or an exception is passing.
+    Threads may share a session: their calls take turns.
     """
 
     def __init__(
@@ -96,10 +99,11 @@ class Session:
         return self.__attachment is not None
 
     def __enter__(self) -> Self:
-        attaches = self.__attachment is None
-        if attaches:
-            self.__attach()
-        self.__entries.append(attaches)
+        with self.__turn():
+            attaches = self.__attachment is None
+            if attaches:
+                self.__attach()
+            self.__entries.append(attaches)
         return self
 
     def __exit__(
@@ -108,16 +112,24 @@ class Session:
         exc_value: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if not self.__entries.pop():
-            return
-        attachment = self.__attached()
-        try:
-            wanted = exc_type is None and self.weights_to_host_on_exit
-            if wanted and self.__variables.read_only is None and not attachment.is_lost:
-                self.weights_to_host()
-        finally:
-            self.__attachment = None
-            attachment.close(exc_value)
+        with self.__turn():
+            if not self.__entries.pop():
+                return
+            attachment = self.__attached()
+            try:
+                if (
+                    exc_type is None
+                    and self.weights_to_host_on_exit
+                    and attachment.fetches_at_exit()
+                ):
+                    self.weights_to_host()
+            finally:
+                self.__attachment = None
+                attachment.close(exc_value)
+
+    def __turn(self) -> AbstractContextManager[object]:
+        # Not the session's own lock, since a subclass may be unhashable.
+        return lock_of(self.__streams)
 
     def __attach(self) -> None:
         self.__attachment = Attachment(self.ir_, self.__program, self.__streams, self.__variables)
@@ -141,9 +153,11 @@ class Session:
         A stream's array has leading axes for the host transfers and for the replicas, each only if
         there are several.
         """
-        attachment = self.__attached()
         outputs = self.__streams.new_outputs()
-        attachment.run(self.__streams.converted_inputs(inputs or {}, downcast_inputs), outputs)
+        with self.__turn():
+            self.__attached().run(
+                self.__streams.converted_inputs(inputs or {}, downcast_inputs), outputs
+            )
         return outputs
 
     def run_with_outputs(
@@ -153,10 +167,11 @@ class Session:
         downcast_inputs: bool = True,
     ) -> None:
         """As `run`, but fills the caller's arrays, such as those from `create_host_outputs`."""
-        self.__attached().run(
-            self.__streams.converted_inputs(inputs or {}, downcast_inputs),
-            self.__streams.checked_outputs(outputs or {}),
-        )
+        with self.__turn():
+            self.__attached().run(
+                self.__streams.converted_inputs(inputs or {}, downcast_inputs),
+                self.__streams.checked_outputs(outputs or {}),
+            )
 
     def create_host_outputs(self) -> dict[DeviceToHostStream, Array]:
         """An uninitialised array for each output stream."""
@@ -167,12 +182,17 @@ class Session:
         return {s for s in self.__streams.inputs if isinstance(s, HostToDeviceStream)}
 
     def weights_from_host(self) -> None:
-        """Copy every variable to the replicas, discarding updates that were not fetched."""
-        self.__attached().push()
+        """Copy every variable to the replicas, discarding updates that were not fetched.
+
+        This also recovers from a failed run.
+        """
+        with self.__turn():
+            self.__attached().push()
 
     def weights_to_host(self) -> None:
         """Copy every variable back from the replicas."""
-        self.__attached().fetch()
+        with self.__turn():
+            self.__attached().fetch()
 
     def get_tensor_data(self, tensor: Tensor) -> Array:
         """A variable's or constant's value. Later fetches and writes show through a variable's."""
@@ -188,10 +208,13 @@ class Session:
                 )
             self.__check_own(t)
             readable.append(t)
-        stale = self.__attachment and self.__attachment.stale
-        if stale and any(isinstance(t, Variable) for t in readable):
-            self.weights_to_host()
-        return {t: host_value(t) if isinstance(t, Variable) else t._data.copy() for t in readable}
+        variables = [t for t in readable if isinstance(t, Variable)]
+        with self.__turn():
+            if self.__attachment and self.__attachment.must_fetch(variables):
+                self.weights_to_host()
+            return {
+                t: host_value(t) if isinstance(t, Variable) else t._data.copy() for t in readable
+            }
 
     def write_variable_data(self, tensor: Variable, data: Any) -> None:
         """Set a variable, on the host and, if attached, on the replicas. The data is not cast."""
@@ -204,10 +227,11 @@ class Session:
             self.__check_own(variable)
         # An array may be another variable's live host copy, as in a swap.
         arrays = {v: array.copy() if len(arrays) > 1 else array for v, array in arrays.items()}
-        for variable, array in arrays.items():
-            variable._data[...] = array
-        if self.__attachment:
-            self.__attachment.push_only(arrays)
+        with self.__turn():
+            if self.__attachment:
+                self.__attachment.write(arrays)
+            else:
+                set_host_copies(self.ir_, arrays)
 
     def __check_own(self, t: Tensor) -> None:
         if t.ir is not self.ir_:

@@ -10,12 +10,15 @@ import sys
 
 import pytest
 
-from replicasim import _launch
+from replicasim import _launch, _pytest_plugin
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "any_launch: runs both in plain pytest and under mpiexec")
     config.addinivalue_line("markers", "huge: needs much memory, so runs only when asked for")
+    # The entry point is missing where the package is only on the path.
+    if not config.pluginmanager.is_registered(_pytest_plugin):
+        _pytest_plugin.pytest_load_initial_conftests(config)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,49 +1,84 @@
-"""A program's structure as text, for telling whether two processes built the same one."""
+"""A program as lines of text, for telling whether two processes built the same one."""
 
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from itertools import zip_longest
+from typing import NamedTuple
 
+from replicasim._compiler.digests import Digests
 from replicasim._compiler.program import Block, Program, Step
 from replicasim._compiler.storage import Buffer, View
 
-# What is compared, and what is said of it. Values of constants and variables are left out: those
-# of rank 0 count.
-Line = tuple[str, str]
+
+class Line(NamedTuple):
+    # Where the user wrote it, which may differ between equal programs.
+    where: str
+    text: str
+    # What the text leaves out: which storage is used, and exact values.
+    tensors: str = ""
+    exact: str = ""
+    # A fuller text, if there is one. It is not compared, since equal values may print differently.
+    shown: str = ""
+
+    @property
+    def compared(self) -> tuple[str, str, str]:
+        return self.text, self.tensors, self.exact
+
+
+class Outline(NamedTuple):
+    structure: list[Line]
+    # The values of constants, and of the data that kernels refer to. Variables' are left out.
+    data: list[Line]
+
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
-def outline(program: Program) -> list[Line]:
+def outline(program: Program) -> Outline:
     numbers: dict[Buffer, int] = {}
+    digests = Digests()
+    data: list[Line] = []
 
-    def identity(view: View) -> str:
-        return f"{numbers.setdefault(view.buffer, len(numbers))} {view.window}"
+    def identity(view: View, where: str) -> str:
+        buffer = view.buffer
+        if buffer in numbers:
+            return f"{numbers[buffer]} {view.window} {view.spec}"
+        numbers[buffer] = len(numbers)
+        if buffer.data is not None:
+            data.append(Line(where, "a constant", exact=digests.of(buffer.data)))
+        return f"{identity(view, where)} in {buffer.lifetime.name} {buffer.spec}"
 
     def steps(block: Block) -> Iterator[Line]:
         for step in block:
             for member in step.merged or (step,):
-                operands = " ".join(map(identity, member.inputs + member.outputs))
-                text = _text(member) + (
-                    f", merged with {len(step.merged) - 1} more" if step.merged else ""
-                )
-                yield f"{text} {operands}", f"{member.source}: {text}"
+                where = f"{member.source}: "
+                merged = f", merged with {len(step.merged) - 1} more" if step.merged else ""
+                operands = " ".join(identity(v, where) for v in member.inputs + member.outputs)
+                exact, shown = digests.of(member.op), _text(member) + merged
+                yield Line(where, member.op.label + merged, operands, exact, shown)
+                while digests.captured:
+                    what, value = digests.captured.pop()
+                    data.append(Line(where, what, exact=digests.of(value)))
             for nested in step.blocks:
                 yield from steps(nested)
-        yield "the end of a block", "the end of a block"
+        yield Line("", "the end of a block")
 
-    facts = [f"{program.replicas} replicas, {program.host_transfers} host transfers"]
-    facts += [f"stream '{slot.name}': {slot.spec}" for slot in program.inputs + program.outputs]
-    facts += [
-        f"variable '{slot.name}': {slot.spec} over {slot.grouping}"
-        + (", read from all replicas" if slot.all_replicas else "")
-        for slot in program.variables
-    ]
-    facts.append(f"verify={program.options.verify}, reproducible={program.options.reproducible}")
-    blocks = (program.push, program.run, program.fetch)
-    return [(fact, fact) for fact in facts] + [line for block in blocks for line in steps(block)]
+    options = program.options
+    lines = [Line("", f"{program.replicas} replicas, {program.host_transfers} host transfers")]
+    for stream in program.inputs + program.outputs:
+        promise = f", equal within {stream.equal_within}" if stream.equal_within else ""
+        lines.append(Line("", f"stream '{stream.name}': {stream.spec}{promise}"))
+    # Variables are numbered before any step, which ties each step to the ones that it uses.
+    for slot in program.variables:
+        read = ", read from all replicas" if slot.all_replicas else ""
+        text = f"variable '{slot.name}': {slot.spec} over {slot.grouping}{read}"
+        lines.append(Line("", text, identity(slot.view, ""), digests.of(slot.reorder)))
+    lines.append(Line("", f"verify={options.verify}, reproducible={options.reproducible}"))
+    for block in (program.push, program.run, program.fetch):
+        lines += steps(block)
+    return Outline(lines, data)
 
 
 def _text(step: Step) -> str:
@@ -53,11 +88,13 @@ def _text(step: Step) -> str:
 
 
 def digest(lines: Sequence[Line]) -> bytes:
-    return hashlib.sha256("\n".join(compared for compared, _ in lines).encode()).digest()
+    return hashlib.sha256(repr([line.compared for line in lines]).encode()).digest()
 
 
 def first_difference(a: Sequence[Line], b: Sequence[Line]) -> tuple[str, str]:
-    ours, theirs = next(
-        (x, y) for x, y in zip_longest(a, b, fillvalue=("", "nothing")) if x[0] != y[0]
-    )
-    return ours[1], theirs[1] + (", on other tensors" if ours[1] == theirs[1] else "")
+    pairs = zip_longest(a, b, fillvalue=Line("", "nothing"))
+    x, y = next((x, y) for x, y in pairs if x.compared != y.compared)
+    ours, theirs = (line.where + (line.shown or line.text) for line in (x, y))
+    if (x.shown or x.text) == (y.shown or y.text):
+        theirs += ", on other tensors" if x.tensors != y.tensors else ", with other code or values"
+    return ours, theirs

@@ -1,7 +1,7 @@
 """Moving variables between their host copies and the replicas."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -10,8 +10,10 @@ import numpy as np
 from replicasim._arrays import Array, from_torch
 from replicasim._compiler.accumulators import local_accumulators
 from replicasim._compiler.program import Program, VariableSlot
+from replicasim._compiler.storage import Buffer
 from replicasim._ir.ir import Ir
 from replicasim._ir.variables import Variable
+from replicasim._runtime.locks import lock_of
 from replicasim._words import replica_list
 from replicasim.errors import RunError
 from replicasim.utils import to_numpy
@@ -35,6 +37,10 @@ class HostVariables:
     def read_only(self) -> Variable | None:
         """A variable that a fetch could not write to, if there is one."""
         return next((v for v in self._variables if not v._data.flags.writeable), None)
+
+    def held_in(self, buffers: Container[Buffer]) -> set[Variable]:
+        pairs = zip(self._variables, self._slots, strict=True)
+        return {variable for variable, slot in pairs if slot.view.buffer in buffers}
 
     def push(self, command: Command, variables: Iterable[Variable] | None = None) -> None:
         for batch in self._batches(self._variables if variables is None else variables):
@@ -129,6 +135,12 @@ def host_value(variable: Variable) -> Array:
     return np.asarray(variable._data).reshape(grouping.num_groups, *variable.shape)[
         grouping.assignment
     ]
+
+
+def set_host_copies(ir: Ir, arrays: Mapping[Variable, Array]) -> None:
+    with lock_of(ir):
+        for variable, array in arrays.items():
+            variable._data[...] = array
 
 
 def checked_data(variable: object, data: Any) -> Array:

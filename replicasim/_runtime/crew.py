@@ -1,7 +1,7 @@
 """The host's side of its commands: each goes to the first ranks, and each of them replies."""
 
 import itertools
-import threading
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,12 +13,17 @@ from replicasim._arrays import Array
 from replicasim._compiler.program import Program
 from replicasim._runtime import recorder
 from replicasim._runtime.channel import OUTPUTS_AND_REPORT, RUN, Channel
+from replicasim._runtime.locks import lock_of
 from replicasim._runtime.replica import group_keys
 from replicasim._runtime.report import Report
 from replicasim._runtime.shipping import pack
 from replicasim._runtime.worker import Worker
 
 Reports = list[Report | None]
+
+
+class OutOfStepError(RuntimeError):
+    """The ranks' scripts made different calls, and none was carried out."""
 
 
 @dataclass(frozen=True)
@@ -53,12 +58,24 @@ class Crew:
         self.handles: set[int] = set()
         self._sinks: dict[int, recorder.Sink] = {}
         self.errand: Errand | None = None
-        # Sessions on different threads may share the ranks.
-        self._lock = threading.RLock()
+        self._pid = os.getpid()
+
+    @property
+    def is_reachable(self) -> bool:
+        """False in a forked child, whose messages would mix with its parent's."""
+        return self.size == 1 or os.getpid() == self._pid
+
+    def check_reachable(self) -> None:
+        if not self.is_reachable:
+            raise RuntimeError(
+                "The replicas belong to the process that this one was forked from. To read "
+                "variables here, call session.weights_to_host() there before the fork."
+            )
 
     def load(self, program: Program) -> Loaded:
+        self.check_reachable()
         shipped = pack(program) if self._channels else program
-        with self._lock:
+        with lock_of(self):
             handle = next(n for n in itertools.count() if n not in self.handles)
             self.handles.add(handle)
         loaded = Loaded(handle, program)
@@ -123,7 +140,7 @@ class Crew:
 
     def dismiss(self) -> None:
         """Tell the ranks that no more commands will come."""
-        for channel in self._channels:
+        for channel in self._channels if self.is_reachable else ():
             channel.send_object(None)
 
     def _clock_offsets(self, loaded: Loaded) -> list[int]:
@@ -144,8 +161,10 @@ class Crew:
 
     @contextmanager
     def _commanding(self, loaded: Loaded) -> Iterator[Sequence[Channel]]:
+        self.check_reachable()
         program = loaded.program
-        with self._lock:
+        # Sessions on different threads may share the ranks.
+        with lock_of(self):
             self.errand = Errand(program.replicas, program.options.timeout, time.monotonic())
             try:
                 yield self._channels[: program.replicas - self._first_remote]

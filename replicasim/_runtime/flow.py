@@ -64,9 +64,11 @@ class Flow:
         # The watchdog reads these from its thread, so the loop need not record where it is.
         self.current: tuple[BoundBlock, Iterator[Call]] | None = None
         self.blocks_entered = 0
+        # The position, in the outermost block, of the call at which the run failed.
+        self.failed_at = 0
 
     def start(self, block: BoundBlock) -> Failure | None:
-        self.failure, self.failed = None, False
+        self.failure, self.failed, self.current = None, False, None
         with np.errstate(all="ignore"):
             self._run(block)
         return self.failure
@@ -83,6 +85,8 @@ class Flow:
                 pass
             except Exception as error:
                 self._fail(error, block, pending)
+            if outer is None:
+                self.failed_at = block.position(pending)
         for call in pending:
             if block.joints[block.position(pending)]:
                 try:

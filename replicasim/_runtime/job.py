@@ -41,7 +41,9 @@ class Job:
         # Without this level no thread may watch. MPICH also needs it to yield when cores are short.
         self._watched = MPI.Query_thread() == MPI.THREAD_MULTIPLE
         if self._watched and self.rank:
-            self._answering = threading.Thread(target=self._answer, args=[lines[0]], daemon=True)
+            self._answering = threading.Thread(
+                target=self._answer, name="replicasim-answers", args=[lines[0]], daemon=True
+            )
             self._answering.start()
         elif self._watched:
             self._watchdog = Watchdog(

@@ -5,47 +5,44 @@ Importing this module starts MPI.
 
 import atexit
 import math
+import sys
+import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 import numpy as np
 
 from replicasim._arrays import Array
-from replicasim._compiler.fingerprint import digest, first_difference, outline
+from replicasim._compiler.digests import Digests
+from replicasim._compiler.fingerprint import Line, digest, first_difference, outline
 from replicasim._compiler.program import Program
-from replicasim._runtime.crew import Crew, Errand, Loaded, Reports
+from replicasim._runtime.crew import Crew, Errand, Loaded, OutOfStepError, Reports
 from replicasim._runtime.ending import INTERRUPTED, abort
+from replicasim._runtime.intents import (
+    Caller,
+    Intent,
+    different_calls,
+    different_threads,
+    has_rivals,
+)
 from replicasim._runtime.job import Job
+from replicasim._runtime.locks import lock_of
+from replicasim._runtime.report import warn_user
 from replicasim._source import user_line, users_traceback
 from replicasim._words import replica_list
 from replicasim.errors import ProgramError
 
 T = TypeVar("T")
 
-_ACTIONS = {
-    "load": "opens a session",
-    "close": "closes session {}",
-    "step": "runs session {}",
-    "run": "transfers the weights of session {}",
-    "write": "writes variables of session {}",
-    "read": "reads variables of session {}",
-    "exit": "ends the script",
-}
-
-
-class _Intent(NamedTuple):
-    """What one rank is about to do."""
-
-    name: str
-    handle: int
-    where: str
-    payload: Any = None
+# The calls that are not the script's own, and so have no line of it.
+_MEETINGS = ("collected", "tested", "exit")
 
 
 class Lockstep(Crew):
+    """Calls that differ end the job, or under pytest only the test, after which all meet again."""
+
     in_lockstep = True
 
     def __init__(self) -> None:
@@ -53,33 +50,56 @@ class Lockstep(Crew):
         self._job = Job()
         self.size = self._job.size
         self._timeout = math.inf
+        # What has gone wrong in this rank's current test, for the other ranks to show.
+        self.trouble = ""
+        self._meets_after_tests = False
+        # Why no call can be matched until the ranks next meet.
+        self._out_of_step: str | None = None
+        # The programs whose sessions this rank has closed meanwhile.
+        self._unclosed: dict[int, Loaded] = {}
         atexit.register(self._finish)
 
     def load(self, program: Program) -> Loaded:
         self._timeout = program.options.timeout
-        lines = outline(program)
-        digests = self._share(self._match("load", -1, digest(lines)))
-        if len(set(digests)) > 1:
-            outlines = self._share(self._match("load", -1, lines))
-            raise ProgramError(_explain_graphs(digests, outlines))
-        return Loaded(self._lead(lambda crew: crew.load(program).handle), program)
+        structure, data = outline(program)
+        with lock_of(self):
+            if difference := self._compare(structure):
+                raise ProgramError(
+                    f"The ranks built different programs. The first difference:\n{difference}"
+                )
+            difference = self._compare(data)
+            handle = self._together("load", -1, lambda _: self._job.crew.load(program).handle)
+        if difference and self._job.rank == 0:
+            warn_user(
+                "The ranks' programs hold different data, and every replica uses rank 0's. Give "
+                f"each replica its own with a stream or a grouped variable.\n{difference}"
+            )
+        return Loaded(handle, program)
 
     def close(self, loaded: Loaded, cause: BaseException | None = None) -> None:
         why = f", because of:\n{users_traceback(cause).rstrip()}" if cause else ""
-        self._match("close", loaded.handle, remark=why)
-        self._lead(lambda crew: crew.close(loaded))
+        try:
+            self._together("close", loaded.handle, lambda _: self._job.crew.close(loaded), why=why)
+        except OutOfStepError:
+            self._unclosed[loaded.handle] = loaded
+            if cause is None:
+                raise
 
     def command(
         self, loaded: Loaded, name: str, arguments: Sequence[Sequence[Any]] = ()
     ) -> list[Any]:
         # Which variables are written or read must match too; their values are rank 0's.
-        subject = sorted(arguments[0][0]) if name in ("write", "read") else None
-        subjects = self._match(name, loaded.handle, subject)
-        if subjects and subjects.count(subject) < len(subjects):
-            others = [rank for rank, other in enumerate(subjects) if other != subject]
-            ranks = f"rank 0 and {replica_list(others, 'rank')}"
-            abort(1, f"{user_line()}: {ranks} {name} different variables.")
-        return self._lead(lambda crew: crew.command(loaded, name, arguments))
+        subject = arguments[0][0] if arguments else None
+        if name in ("write", "read"):
+            positions = sorted({position for row in arguments for position in row[0]})
+            subject = [loaded.program.variables[position].name for position in positions]
+        return self._together(
+            name,
+            loaded.handle,
+            lambda _: self._job.crew.command(loaded, name, arguments),
+            subject=subject,
+            data=arguments,
+        )
 
     def run(
         self, loaded: Loaded, inboxes: Array, outboxes: Array, check: Callable[[Array], None]
@@ -87,63 +107,121 @@ class Lockstep(Crew):
         replicas = loaded.program.replicas
         # With popdist, each rank has the mailboxes of its own replica only.
         own_only = len(inboxes) < replicas
-        rows = self._match("step", loaded.handle, inboxes[0] if own_only else None)
 
-        def lead(crew: Crew) -> tuple[Array, Reports]:
+        def lead(rows: list[Array]) -> tuple[Array, Reports]:
             results = np.empty((replicas, outboxes.shape[1]), np.uint8)
-            return results, crew.run(
-                loaded, np.stack(rows) if own_only else inboxes, results, check
-            )
+            inputs = np.stack(rows) if own_only else inboxes
+            return results, self._job.crew.run(loaded, inputs, results, check)
 
-        results, reports = self._lead(lead)
+        results, reports = self._together(
+            "step",
+            loaded.handle,
+            lead,
+            subject="with popdist" if own_only else "without popdist",
+            payload=inboxes[0] if own_only else None,
+            data=None if own_only else inboxes,
+        )
         outboxes[:] = results[self._job.rank] if own_only else results
         return reports
 
-    def _match(self, name: str, handle: int, payload: Any = None, remark: str = "") -> list[Any]:
-        """End the job unless all ranks intend the same. Rank 0 gets their payloads."""
-        job = self._job
-        where = "" if name == "exit" else f" at {user_line()}{remark}"
-        own = _Intent(name, handle, where, payload)
-        if job.rank:
-            job.channels[0].send_object(own)
-            return []
-        with self._watched():
-            intents = [own, *(channel.receive_object() for channel in job.channels)]
-        if len({intent[:2] for intent in intents}) > 1:
-            abort(1, _explain_intents(intents))
-        return [intent.payload for intent in intents]
+    def begin_tests(self, count: int) -> bool:
+        """Whether the ranks will meet after each test, which they can if all have as many."""
+        self._meets_after_tests = (
+            len(set(self._together("collected", -1, list, payload=count))) == 1
+        )
+        return self._meets_after_tests
 
-    def _lead(self, action: Callable[[Crew], T]) -> T:
-        """Rank 0 acts as the host while the others serve. All get its result, or its exception."""
-        job = self._job
-        outcome: T | Exception
-        if job.rank == 0:
-            try:
-                outcome = action(job.crew)
-            except Exception as error:
-                outcome = error
-            job.crew.dismiss()
-            self._share(outcome)
-        else:
-            try:
-                while job.worker.serve(job.channels[0]):
-                    pass
-            except KeyboardInterrupt:
-                abort(INTERRUPTED)
-            outcome = job.channels[0].receive_object()
+    def end_test(self, news: T) -> list[T]:
+        """Wait for all ranks to finish the test, and return the `news` of each."""
+        with lock_of(self):
+            while True:
+                self._out_of_step = None
+                try:
+                    said = self._together("tested", -1, list, payload=(news, set(self._unclosed)))
+                    break
+                except OutOfStepError:
+                    # Another rank was still making calls. It has been told, and will make no more.
+                    continue
+            self.trouble = ""
+            for handle in sorted(set.intersection(*(unclosed for _, unclosed in said))):
+                self.close(self._unclosed.pop(handle))
+        return [news for news, _ in said]
+
+    def end_tests(self) -> None:
+        self._meets_after_tests = False
+
+    def _compare(self, lines: Sequence[Line]) -> str | None:
+        """The first difference between the ranks' lines, if there is one."""
+        digests = self._together("load", -1, list, payload=digest(lines))
+        if len(set(digests)) == 1:
+            return None
+        return self._together("load", -1, lambda each: _difference(digests, each), payload=lines)
+
+    def _together(
+        self,
+        name: str,
+        handle: int,
+        action: Callable[[list[Any]], T],
+        *,
+        subject: object = None,
+        payload: object = None,
+        data: object = None,
+        why: str = "",
+    ) -> T:
+        """If all ranks intend the same, rank 0 acts on their payloads while the others serve it.
+
+        All get its result, or its exception. `data` is what each thread must agree on with its
+        namesakes on the other ranks.
+        """
+        self.check_reachable()
+        thread, caller = threading.current_thread(), None
+        if thread is not threading.main_thread():
+            caller = Caller(thread.name, has_rivals(thread), Digests().of(data))
+        where = "" if name in _MEETINGS else f" at {user_line()}{why}"
+        intent = Intent(name, handle, where, subject, payload, caller, self.trouble)
+        with lock_of(self):
+            if self._out_of_step:
+                raise OutOfStepError(self._out_of_step)
+            outcome = self._follow(intent) if self._job.rank else self._lead(intent, action)
+            if isinstance(outcome, OutOfStepError):
+                self._out_of_step = str(outcome)
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
-    def _share(self, value: T) -> T:
-        """Rank 0's value, on every rank."""
-        if self._job.rank:
-            shared: T = self._job.channels[0].receive_object()
-            return shared
+    def _lead(self, own: Intent, action: Callable[[list[Any]], T]) -> T | Exception:
+        job = self._job
         with self._watched():
-            for channel in self._job.channels:
-                channel.send_object(value)
-        return value
+            intents = [own, *(channel.receive_object() for channel in job.channels)]
+        outcome: T | Exception
+        threads = different_threads(intents)
+        if calls := different_calls(intents):
+            # pytest would not fail a test for an exception in another thread.
+            if not self._meets_after_tests or any(i.name == "exit" or i.caller for i in intents):
+                abort(1, threads or calls)
+            outcome = OutOfStepError(calls)
+        elif threads:
+            abort(1, threads)
+        else:
+            try:
+                outcome = action([intent.payload for intent in intents])
+            except Exception as error:
+                outcome = error
+        with self._watched():
+            job.crew.dismiss()
+            for channel in job.channels:
+                channel.send_object(outcome)
+        return outcome
+
+    def _follow(self, own: Intent) -> Any:
+        (channel,) = self._job.channels
+        try:
+            channel.send_object(own)
+            while self._job.worker.serve(channel):
+                pass
+        except KeyboardInterrupt:
+            abort(INTERRUPTED)
+        return channel.receive_object()
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
@@ -155,23 +233,19 @@ class Lockstep(Crew):
             self._job.crew.errand = None
 
     def _finish(self) -> None:
-        self._share(self._match("exit", -1))
-        self._job.close()
+        if self.is_reachable:
+            # The job is aborted if another rank is not ending too.
+            with suppress(OSError, ValueError):
+                sys.stdout.flush()
+            self._out_of_step = None
+            self._together("exit", -1, lambda _: None)
+            self._job.close()
 
 
-def _explain_intents(intents: Sequence[_Intent]) -> str:
-    ranks: defaultdict[str, list[int]] = defaultdict(list)
-    for rank, intent in enumerate(intents):
-        action = _ACTIONS.get(intent.name, "checks session {}").format(intent.handle + 1)
-        ranks[action + intent.where].append(rank)
-    lines = [f"  {replica_list(group, 'rank')}: {action}" for action, group in ranks.items()]
-    return "\n".join(["the ranks' scripts are out of step. All must make the same calls.", *lines])
-
-
-def _explain_graphs(digests: Sequence[bytes], outlines: Sequence[Sequence[tuple[str, str]]]) -> str:
+def _difference(digests: Sequence[bytes], outlines: Sequence[Sequence[Line]]) -> str:
     other = next(rank for rank, found in enumerate(digests) if found != digests[0])
     lines = []
     for rank, text in zip((0, other), first_difference(outlines[0], outlines[other]), strict=True):
         same = [r for r, found in enumerate(digests) if found == digests[rank]]
         lines.append(f"  {replica_list(same, 'rank')}: {text}")
-    return "\n".join(["The ranks built different programs. The first difference:", *lines])
+    return "\n".join(lines)

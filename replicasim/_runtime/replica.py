@@ -21,7 +21,7 @@ from replicasim._compiler.program import (
     joined_groups,
     walk,
 )
-from replicasim._compiler.storage import Lifetime, View
+from replicasim._compiler.storage import Buffer, Lifetime, View
 from replicasim._ir.grouping import Grouping
 from replicasim._ir.op import bind_copy
 from replicasim._ir.replica import Group
@@ -47,6 +47,12 @@ def group_keys(program: Program) -> list[GroupKey]:
 
 def members_of(key: GroupKey, replica: int) -> Members:
     return next(tuple(group) for group in joined_groups(key) if replica in group)
+
+
+def lasting_writes(steps: Iterable[Step]) -> set[Buffer]:
+    """The buffers that these steps may change and that outlast a run."""
+    written = {view.buffer for step in walk(steps) for view in step.outputs}
+    return {b for b in written if b.lifetime in (Lifetime.PERSISTENT, Lifetime.REMOTE)}
 
 
 class Replica:
@@ -96,7 +102,19 @@ class Replica:
         if not (failure or short or self._printed or timing):
             return None
         printed, self._printed = self._printed, []
-        return Report(failure, printed, short, timing)
+        harmless = failure is not None and not lasting_writes(self._steps_taken(block))
+        return Report(failure, printed, short, timing, harmless)
+
+    def _steps_taken(self, name: BlockName) -> Iterator[Step]:
+        """Those that a failed run started: all up to the failure, then only the joint ones."""
+        block = self._blocks[name]
+        for position, (step, joint) in enumerate(zip(block.steps, block.joints, strict=True)):
+            if joint or position <= self.flow.failed_at:
+                yield step
+
+    def clear(self) -> None:
+        """Forget all that lasts from run to run, as if newly loaded."""
+        self._persistent[:] = 0
 
     def write(self, values: Mapping[int, Array]) -> None:
         """Set variables, given by their positions in the program. Any surplus is padding."""

@@ -1,12 +1,13 @@
 """What a replica has to say about a run, besides its outputs."""
 
 import traceback
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from replicasim._compiler.program import Step
-from replicasim._source import is_internal
+from replicasim._source import is_internal, user_line
 from replicasim._words import replica_list
 from replicasim.errors import DeviceError, KernelError, RunError
 
@@ -40,17 +41,25 @@ class Report:
     # For each output stream with slices left over, how many were stored.
     short: dict[str, int] = field(default_factory=dict)
     timing: "Timing | None" = None
+    # Whether it failed before it could change anything that outlasts the run.
+    harmless: bool = False
 
 
 def describe(step: Step) -> str:
     return f"{step.source}: {step.op.label}"
 
 
-def raise_failure(reports: Sequence[Report | None]) -> None:
-    """Raise the lowest replica's failure, if there is one, naming all that share it."""
+def failure_in(reports: Sequence[Report | None]) -> Exception | None:
+    """The lowest replica's failure, if there is one, naming all that share it."""
     failures = {r: report.failure for r, report in enumerate(reports) if report and report.failure}
-    if failures:
-        first = failures[min(failures)]
-        where = replica_list(r for r, failure in failures.items() if failure == first)
-        frames = f"\n{first.frames.rstrip()}" if first.frames else ""
-        raise first.kind(f"{first.step} failed on {where}: {first.cause}{frames}")
+    if not failures:
+        return None
+    first = failures[min(failures)]
+    where = replica_list(r for r, failure in failures.items() if failure == first)
+    frames = f"\n{first.frames.rstrip()}" if first.frames else ""
+    return first.kind(f"{first.step} failed on {where}: {first.cause}{frames}")
+
+
+def warn_user(message: str) -> None:
+    """Warn at the user's own line."""
+    warnings.warn_explicit(message, RuntimeWarning, *user_line())
