@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NewType, Self
+from typing import TYPE_CHECKING, Any, NewType, NoReturn, Self
 
 from replicasim import dtypes
 from replicasim._arrays import Shape
@@ -26,6 +27,40 @@ def _operator(name: str) -> Callable[[Tensor, Any], Tensor]:
     return lambda self, other: METHODS[name](self, other)
 
 
+def _rebinding(name: str, symbol: str) -> Callable[[Tensor, Any], Tensor]:
+    """An assignment such as `-=`, which in PopXL writes nothing but names a new tensor."""
+
+    def assign(self: Tensor, other: Any) -> Tensor:
+        result = METHODS[name](self, other)
+        self._rebound = self._rebound or (symbol, user_line())
+        return result
+
+    return assign
+
+
+def _refuse_comparison(t: Tensor, other: object, instead: str) -> NoReturn:
+    operand = "other" if isinstance(other, Tensor) else "constant(value, t.dtype)"
+    raise TypeError(
+        f"Python's comparisons do not look at the elements of the tensor '{t.id}'. "
+        f"For a mask, use {instead.format(other=operand)}."
+    )
+
+
+def _ordering(instead: str) -> Callable[[Tensor, object], Any]:
+    def compare(self: Tensor, other: object) -> Any:
+        if isinstance(other, Tensor) or _is_host_data(other):
+            _refuse_comparison(self, other, instead)
+        return NotImplemented
+
+    return compare
+
+
+def _is_host_data(value: object) -> bool:
+    """Whether it is a number or an array, of NumPy's or of a library like it."""
+    is_array = hasattr(type(value), "__array__") and not isinstance(value, str | bytes)
+    return is_array or isinstance(value, numbers.Number)
+
+
 class Tensor(Handle):
     """A value in a graph, as one replica sees it. Ops, `variable` and `constant` make tensors."""
 
@@ -35,6 +70,8 @@ class Tensor(Handle):
     _source: Source
     # From the op that makes it, else a call that feeds it, else the first op that reads it.
     _placement: Placement | None
+    # The first assignment, such as `-=`, that looks like a write to it but is none, and its line.
+    _rebound: tuple[str, Source] | None = None
 
     def __init__(self) -> None:
         raise RuntimeError("A Tensor cannot be constructed. Use an op, `variable` or `constant`.")
@@ -195,6 +232,25 @@ class Tensor(Handle):
     def __iadd__(self, other: Any) -> Self:
         METHODS["add_"](self, other)
         return self
+
+    __isub__, __imul__ = _rebinding("sub", "-="), _rebinding("mul", "*=")
+    __itruediv__, __imod__ = _rebinding("div", "/="), _rebinding("fmod", "%=")
+    __ipow__, __imatmul__ = _rebinding("pow", "**="), _rebinding("matmul", "@=")
+    __iand__, __ior__ = _rebinding("logical_and", "&="), _rebinding("logical_or", "|=")
+
+    # Tensors are dict keys, so they are equal by identity. With data, a plain False would pass for
+    # a mask of zeros.
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Tensor):
+            return self is other
+        if _is_host_data(other):
+            _refuse_comparison(self, other, "ops.equal(t, {other}), with ~ before it for !=")
+        return NotImplemented
+
+    __gt__, __lt__ = _ordering("ops.greater(t, {other})"), _ordering("ops.greater({other}, t)")
+    __le__, __ge__ = _ordering("~ops.greater(t, {other})"), _ordering("~ops.greater({other}, t)")
 
     def __neg__(self) -> Tensor:
         return METHODS["negate"](self)

@@ -52,7 +52,7 @@ def test_members(ir):
 
 def test_python_protocols(ir):
     t, scalar = rs.variable([1, 2]), rs.variable(1)
-    assert [t == t, t == scalar, t == 1, t == np.ones(2)] == [True, False, False, False]
+    assert [t == t, t == scalar] == [True, False]
     assert t and not isinstance(t, Iterable)
     for refused in (len, bool):
         with pytest.raises(ValueError):
