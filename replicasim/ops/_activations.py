@@ -34,6 +34,7 @@ class Relu(Activation):
 
 class ReluGrad(Elementwise):
     further_passes = (2, 0)
+    zero_gradient_inputs = (1,)
 
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
         for out, g, y, positive in blocks(replica, [*operands], bool):

@@ -82,7 +82,9 @@ class Fmod(Real):
     exponentials = 8
 
     def grad(self, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
-        return sum_to(g, a.shape), None
+        if not b.dtype.is_floating_point:
+            return sum_to(g, a.shape), None
+        return sum_to(g, a.shape), sum_to(g * ((y - a) / b), b.shape)
 
 
 class Pow(Numeric):

@@ -131,6 +131,10 @@ class LambSquare(Op):
     def compute(self, x: Array) -> Any:
         return np.square(x, dtype=np.result_type(x, np.float32)).sum()
 
+    def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        wide = x.dtype if x.dtype is dtypes.float64 else dtypes.float32
+        return ops.cast(x, wide) * ops.cast(g + g, wide)
+
 
 class Cumsum(Op):
     axis: int
@@ -174,7 +178,7 @@ def min(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 def lamb_square(t: Tensor) -> Tensor:
-    """`sum(t * t)` as a float32 scalar, whatever `t`'s dtype. It passes no gradient."""
+    """`sum(t * t)` as a float32 scalar, whatever `t`'s dtype."""
     return apply(LambSquare(), t=t)
 
 

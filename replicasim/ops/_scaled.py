@@ -1,10 +1,11 @@
-"""Scaled sums and wrapping counters. None of them passes a gradient."""
+"""Scaled sums and wrapping counters."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
+from replicasim import dtypes, ops
 from replicasim._arrays import Array, Call
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
@@ -13,6 +14,7 @@ from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
+from replicasim._ir.variables import constant
 from replicasim.errors import ProgramError
 from replicasim.ops._elementwise import Real
 from replicasim.ops._factors import (
@@ -24,6 +26,7 @@ from replicasim.ops._factors import (
     split_factors,
 )
 from replicasim.ops._passes import into
+from replicasim.ops._shape import reshaped
 
 _SMALLEST_FACTOR = float(np.finfo(np.float32).smallest_normal)
 
@@ -51,6 +54,26 @@ class ScaledAdd(Factored):
     def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
         return cost.passes(out, unary=2 - self.factors.count(1), binary=1)
 
+    def grad(self, g: Tensor, _: Tensor, x: Tensor, y: Tensor, *given: Tensor) -> list[Tensor]:
+        # In float32, as the kernel works: a loss scale or its inverse may not fit float16.
+        dtype = dtypes.float32 if g.dtype is dtypes.float16 else g.dtype
+
+        def wide(t: Tensor) -> Tensor:
+            return t if t.dtype is dtype else ops.cast(t, dtype)
+
+        tensors, wide_g = iter(given), wide(g)
+        of_terms, of_factors = [], []
+        for term, number in zip((x, y), self.factors, strict=True):
+            if number is None:
+                factor = next(tensors)
+                of_terms.append(wide_g * reshaped(wide(factor), ()))
+                of_factors.append(reshaped(ops.sum(wide_g * wide(term)), factor.shape))
+            elif number == 1:
+                of_terms.append(g)
+            else:
+                of_terms.append(wide_g * constant(held(number, dtype.as_numpy()), dtype))
+        return of_terms + of_factors
+
 
 class IncrementMod(Real):
     increment: float
@@ -59,6 +82,9 @@ class IncrementMod(Real):
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
         yield into(out, np.add, x, held(self.increment, out.dtype))
         yield into(out, np.fmod, out, held(self.modulus, out.dtype))
+
+    def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return g
 
 
 def scaled_add(X: Tensor, Y: Tensor, a: Factor = 1.0, b: Factor = 1.0) -> Tensor:

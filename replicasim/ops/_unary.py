@@ -76,6 +76,8 @@ class Cos(Elementwise):
 class Stepped(Real):
     """A function that is flat between its jumps."""
 
+    zero_gradient_inputs = (0,)
+
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return ops.init(**g.spec)
 
@@ -115,6 +117,7 @@ class ClipGrad(Op):
     low: float
     high: float
     elementwise = strided = True
+    zero_gradient_inputs = (1,)
 
     def compute(self, g: Array, y: Array) -> Array:
         return np.where((y == self.low) | (y == self.high), 0, g)

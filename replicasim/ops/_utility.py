@@ -44,15 +44,22 @@ class Identity(ViewOp):
 
 
 class Detach(ViewOp):
+    zero_gradient_inputs = (0,)
+
+
+class Relocation(ViewOp):
+    relocates = True
+
+    def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return _relocate(self, g, "back", x._placement or context._placement)
+
+
+class IpuCopy(Relocation):
     pass
 
 
-class IpuCopy(ViewOp):
-    relocates = True
-
-
-class IoTileCopy(ViewOp):
-    relocates = True
+class IoTileCopy(Relocation):
+    pass
 
 
 class PrintTensor(Op):
@@ -139,7 +146,7 @@ def _relocate(op: ViewOp, t: Tensor, suffix: str, placement: Placement) -> Tenso
 
 
 def ipu_copy(t: Tensor, destination: int, source: int | None = None) -> Tensor:
-    """A copy of `t` on another of the replica's IPUs. It passes no gradient.
+    """A copy of `t` on another of the replica's IPUs.
 
     `source` is needed if nothing has placed `t` yet.
     """
@@ -154,7 +161,7 @@ def ipu_copy(t: Tensor, destination: int, source: int | None = None) -> Tensor:
 
 
 def io_tile_copy(t: Tensor) -> Tensor:
-    """A copy of `t` on its IPU's other tile set: compute to IO, or back. It passes no gradient.
+    """A copy of `t` on its IPU's other tile set: compute to IO, or back.
 
     If nothing has placed `t` yet, the copy goes to the current tile set.
     """

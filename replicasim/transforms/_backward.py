@@ -1,13 +1,14 @@
-"""Building one gradient graph.
+"""Building gradient graphs.
 
 Each op's rule is given stand-ins for its forward tensors. Ops that no required gradient needs are
 then dropped, and the stand-ins that are still read become inputs.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Container, Iterable, MutableMapping, Sequence, Set
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from graphlib import CycleError, TopologicalSorter
 
 from replicasim._ir.context import context
 from replicasim._ir.graph import Graph
@@ -18,48 +19,86 @@ from replicasim._ir.variables import Constant
 from replicasim._source import Source
 from replicasim.errors import ProgramError
 from replicasim.ops._call_sites import extend_calls
-from replicasim.ops._control import Conditional, GraphCall
+from replicasim.ops._control import Conditional, GraphCall, Invocation, Repeat
 from replicasim.ops._host import Transfer
 from replicasim.ops._remote import RemoteTransfer
 from replicasim.ops._utility import PrintTensor
-from replicasim.transforms._grad_info import GradGraphInfo
+from replicasim.transforms._grad_info import Gaps, GradGraphInfo
 from replicasim.transforms._gradients import conformed, copied, summed
+from replicasim.transforms._pure_copy import pure_copy
 from replicasim.transforms._through_graphs import Gradients, through_call, through_conditional
+from replicasim.transforms._through_loops import needed_by_loop, through_loop
 
 
-def differentiate(
-    forward: Graph,
-    provided: Sequence[Tensor],
-    required: Sequence[Tensor],
-    callees: Mapping[Graph, GradGraphInfo],
-    *,
-    exact: bool,
-) -> GradGraphInfo:
-    """Build the gradient graph of `forward`, and make `forward` output what that reads.
+class Differentiator:
+    """Builds gradient graphs, each from those of the graphs that it calls."""
 
-    Unless `exact`, provided gradients that are not read and required ones that do not exist are
-    left out.
-    """
-    name = stem = f"{forward.name}_bwd"
-    while name in forward.ir._graphs:
-        name = f"{stem}_{next(forward.ir._name_clashes)}"
-    graph = Graph._create(forward.ir, name)
-    with context._changed(
-        _graphs=[graph], _scopes=(), _in_sequence="pass", _execution=ExecutionContext.Normal
-    ):
+    def __init__(self, infos: MutableMapping[Graph, GradGraphInfo], gaps: Gaps) -> None:
+        self.infos, self.gaps = infos, gaps
+
+    def differentiate_callees(self, graph: Graph, with_loops: bool = False) -> None:
+        callees = _callees_deepest_first(graph, self.infos, with_loops)
+        for checked in (graph, *callees):
+            _check_pure(checked)
+        for callee in callees:
+            self.differentiate(callee, list(dict.fromkeys(callee.outputs)), callee.inputs)
+
+    def differentiate(
+        self,
+        forward: Graph,
+        provided: Sequence[Tensor],
+        required: Sequence[Tensor],
+        missing: Callable[[Tensor], Exception] | None = None,
+    ) -> GradGraphInfo:
+        """Build the gradient graph of `forward`, and make `forward` output what that reads.
+
+        `missing` gives the error for a required gradient that does not exist. Without it, those are
+        left out, as are provided gradients that are not read.
+        """
+        name = stem = f"{forward.name}_bwd"
+        while name in forward.ir._graphs:
+            name = f"{stem}_{next(forward.ir._name_clashes)}"
+        graph = Graph._create(forward.ir, name)
+        with context._changed(
+            _graphs=[graph], _scopes=(), _in_sequence="pass", _execution=ExecutionContext.Normal
+        ):
+            try:
+                self.infos[forward] = _Backward(forward, graph, self).build(
+                    provided, required, missing
+                )
+            except Exception:
+                _discard(graph)
+                raise
+        return self.infos[forward]
+
+    def iteration(self, loop: Node, varying: Set[Tensor], gradients: Gradients) -> GradGraphInfo:
+        """The gradient graph of one iteration of a loop, for a copy of its body if it has none.
+
+        The body itself must gain no outputs, since a later `repeat` of it would carry them.
+        """
+        (body,) = loop.op.graphs
+        if body in self.infos:
+            return self.infos[body]
+        graphs = body.ir._graphs
+        before = len(graphs)
+        # The copies are no business of the caller's.
+        inner = Differentiator(ChainMap({}, self.infos), self.gaps)
         try:
-            return _Backward(forward, graph, callees).build(provided, required, exact)
-        except Exception:
-            _keep_nodes(graph, [])
-            del forward.ir._graphs[name]
+            copy = pure_copy(body, keep=self.infos)
+            inner.differentiate_callees(copy)
+            return inner.differentiate(copy, *needed_by_loop(loop, copy, varying, gradients))
+        except ProgramError:
+            for graph in list(graphs.values())[before:]:
+                _discard(graph)
             raise
 
 
 class _Backward:
-    def __init__(
-        self, forward: Graph, graph: Graph, callees: Mapping[Graph, GradGraphInfo]
-    ) -> None:
-        self.forward, self.graph, self.callees = forward, graph, callees
+    def __init__(self, forward: Graph, graph: Graph, differentiator: Differentiator) -> None:
+        self.forward, self.graph, self.differentiator = forward, graph, differentiator
+        self.callees, self.gaps = differentiator.infos, differentiator.gaps
+        # The forward tensors that depend on a required one.
+        self.varying: set[Tensor] = set()
         # By forward tensor: the contributions to its gradient, and its twin in the gradient graph.
         self.parts: dict[Tensor, list[Tensor]] = defaultdict(list)
         self.stand_ins: dict[Tensor, Tensor] = {}
@@ -67,19 +106,18 @@ class _Backward:
         self.names: dict[Tensor, str] = {}
 
     def build(
-        self, provided: Sequence[Tensor], required: Sequence[Tensor], exact: bool
+        self,
+        provided: Sequence[Tensor],
+        required: Sequence[Tensor],
+        missing: Callable[[Tensor], Exception] | None,
     ) -> GradGraphInfo:
         seeds = {self._twin(t, _gradient_name(t)): t for t in provided}
         for seed, t in seeds.items():
             self.parts[t].append(seed)
         self._propagate(required)
 
-        if exact and (missing := [t for t in required if t not in self.parts]):
-            raise ProgramError.at(
-                f"Unable to provide required gradient for '{missing[0].id}': it is unused, "
-                "detached, or read only by ops that have no gradient for it. "
-                "Leave it out of grads_required."
-            )
+        if missing and (unreached := [t for t in required if t not in self.parts]):
+            raise missing(unreached[0])
         required = [t for t in required if t in self.parts]
         self.graph._outputs = [self._output(t) for t in required]
 
@@ -93,13 +131,15 @@ class _Backward:
         self.forward._outputs += [t for t in saved if t not in known]
         extend_calls(self.forward)
 
-        seeds = {seed: t for seed, t in seeds.items() if exact or seed in live}
+        seeds = {seed: t for seed, t in seeds.items() if missing or seed in live}
         self.graph._inputs = [*seeds, *map(self._stand_in, saved)]
         self._name_tensors()
-        return GradGraphInfo._create(self.graph, self.forward, seeds.values(), saved, required)
+        return GradGraphInfo._create(
+            self.graph, self.forward, seeds.values(), saved, required, self.gaps
+        )
 
     def _propagate(self, required: Iterable[Tensor]) -> None:
-        varying = set(required)
+        varying = self.varying = set(required)
         nodes = []
         for node in self.forward._nodes:
             if not varying.isdisjoint(node.inputs):
@@ -128,6 +168,8 @@ class _Backward:
         if isinstance(op, Conditional):
             infos = [self.callees[branch] for branch in op.graphs]
             return through_conditional(infos, gradients, results, inputs)
+        if isinstance(op, Repeat):
+            return self._through_loop(node, op.count, gradients)
         filled = [
             summed([], t.spec) if g is None else g for t, g in zip(results, gradients, strict=True)
         ]
@@ -135,7 +177,23 @@ class _Backward:
             found = op.grad(*filled, *results, *inputs)
         except ProgramError as cause:
             raise op_error(op.label, cause, node.inputs, node.source) from None
-        return [found] if found is None or isinstance(found, Tensor) else found
+        found = [found] if found is None or isinstance(found, Tensor) else found
+        given = {position for position, g in enumerate(found) if g is not None}
+        if left := frozenset(range(len(inputs))) - given:
+            self.gaps[node] = left, "it has none for an input that needs one."
+        return found
+
+    def _through_loop(self, loop: Node, count: int, gradients: Gradients) -> Gradients:
+        if count == 0:
+            return [*gradients, *(summed([], t.spec) for t in loop.inputs[len(gradients) :])]
+        try:
+            info = self.differentiator.iteration(loop, self.varying, gradients)
+        except ProgramError as cause:
+            # Not yet a fault: in a called graph, nobody may want this gradient.
+            every = frozenset(range(len(loop.inputs)))
+            self.gaps[loop] = every, f"its body has none.\n  {cause}"
+            return []
+        return through_loop(self.forward, loop, info, gradients, self._stand_in)
 
     def _total(self, t: Tensor) -> Tensor:
         with _credited_to(t._source, t._placement):
@@ -241,3 +299,35 @@ def _check_repeatable(node: Node, branch: Graph) -> None:
             if graph not in seen:
                 seen.add(graph)
                 nodes += graph._nodes
+
+
+def _discard(graph: Graph) -> None:
+    _keep_nodes(graph, [])
+    del graph.ir._graphs[graph.name]
+
+
+def _callees_deepest_first(graph: Graph, done: Container[Graph], with_loops: bool) -> list[Graph]:
+    calls: dict[Graph, list[Graph]] = {}
+    pending = [graph]
+    while pending:
+        caller = pending.pop()
+        if caller not in calls:
+            sites = (n.op for n in caller._nodes if with_loops or not isinstance(n.op, Repeat))
+            calls[caller] = [callee for op in sites for callee in op.graphs if callee not in done]
+            pending += calls[caller]
+    try:
+        return list(TopologicalSorter(calls).static_order())[:-1]
+    except CycleError as cycle:
+        raise ProgramError.at(f"'{cycle.args[1][0].name}' calls itself.") from None
+
+
+def _check_pure(graph: Graph) -> None:
+    for node in graph._nodes:
+        by_ref = isinstance(node.op, Invocation) and node.op.by_ref
+        if node.modifies or by_ref:
+            raise ProgramError.at(
+                f"'{graph.name}' cannot be differentiated, as it contains a modifying op: "
+                f"{node.op.label}{' with an input by reference' if by_ref else ''}. "
+                "Make a new tensor instead, such as `x = x + y` for `x += y`.",
+                node.source,
+            )

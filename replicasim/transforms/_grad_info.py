@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Sequence
 from enum import Enum
 
 from replicasim._ir.graph import Graph
+from replicasim._ir.node import Node
 from replicasim._ir.tensor import Tensor
+from replicasim.ops._control import Repeat
 from replicasim.ops.call import CallSiteInfo
+
+# The nodes whose rules gave no gradient for some inputs: those positions, and what to tell users.
+Gaps = dict[Node, tuple[frozenset[int], str]]
+
+_WHOLE_LOOP = "For a loop's gradient, give autodiff a graph that holds the repeat."
 
 
 class ExpectedConnectionType(Enum):
@@ -53,6 +61,8 @@ class GradGraphInfo:
     _forward_graph: Graph
     _expected_inputs: tuple[ExpectedConnection, ...]
     _expected_outputs: tuple[ExpectedConnection, ...]
+    # Those of the forward graph, and of the graphs that it runs.
+    _gaps: Gaps
 
     def __init__(self) -> None:
         raise TypeError("A GradGraphInfo cannot be constructed. Use autodiff.")
@@ -65,9 +75,10 @@ class GradGraphInfo:
         provided: Iterable[Tensor],
         saved: Iterable[Tensor],
         required: Iterable[Tensor],
+        gaps: Gaps,
     ) -> GradGraphInfo:
         self = object.__new__(cls)
-        self._graph, self._forward_graph = graph, forward_graph
+        self._graph, self._forward_graph, self._gaps = graph, forward_graph, gaps
         connect, kinds = ExpectedConnection._create, ExpectedConnectionType
         self._expected_inputs = (
             *(connect(kinds.FwdGrad, t) for t in provided),
@@ -106,6 +117,9 @@ class GradGraphInfo:
         """The forward tensor of each of `expected_outputs`."""
         return tuple(connection.fwd_tensor for connection in self._expected_outputs)
 
+    def _inputs_of(self, kind: ExpectedConnectionType) -> list[Tensor]:
+        return [c.fwd_tensor for c in self._expected_inputs if c.connection_type is kind]
+
     def inputs_dict(self, fwd_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
         """The forward tensors that a call of the gradient graph needs, from this forward call.
 
@@ -113,7 +127,7 @@ class GradGraphInfo:
         """
         parents = self._forward_parents(fwd_call_info)
         try:
-            return {
+            found = {
                 t: parents[connection.fwd_tensor]
                 for t, connection in zip(self._graph._inputs, self._expected_inputs, strict=False)
                 if connection.connection_type is ExpectedConnectionType.Fwd
@@ -121,8 +135,15 @@ class GradGraphInfo:
         except KeyError as missing:
             raise ValueError(
                 f"The gradient graph needs {missing}, which this call site does not give. "
-                "Loops have no gradient: call the forward graph with ops.call_with_info."
+                f"Call the forward graph with ops.call_with_info. {_WHOLE_LOOP}"
             ) from None
+        op = fwd_call_info._node.op
+        if isinstance(op, Repeat) and op.count != 1:
+            warnings.warn(
+                f"This is the gradient of one iteration of a repeat of {op.count}. {_WHOLE_LOOP}",
+                stacklevel=2,
+            )
+        return found
 
     def fwd_graph_ins_to_grad_parent_outs(
         self, grad_call_info: CallSiteInfo

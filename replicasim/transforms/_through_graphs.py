@@ -17,6 +17,13 @@ def through_call(
     info: GradGraphInfo, gradients: Gradients, results: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> Gradients:
     """The gradients of a call's inputs, from those of its results."""
+    return through_graph(info, gradients, boundary(info.forward_graph, inputs, results))
+
+
+def through_graph(
+    info: GradGraphInfo, gradients: Gradients, saved: Mapping[Tensor, Tensor]
+) -> Gradients:
+    """As `through_call`, given a value for each forward tensor that the gradient graph reads."""
     callee = info.forward_graph
     parts: dict[Tensor, list[Tensor]] = defaultdict(list)
     for t, g in zip(callee._outputs, gradients, strict=False):
@@ -24,14 +31,13 @@ def through_call(
             parts[t].append(conformed(g, t.spec))
     wanted = (c for c in info.expected_inputs if c.connection_type is not _FORWARD)
     if not any(connection.fwd_tensor in parts for connection in wanted):
-        return [None] * len(inputs)
+        return [None] * len(callee._inputs)
 
-    parents = boundary(callee, inputs, results)
     arguments = []
     for connection in info.expected_inputs:
         t = connection.fwd_tensor
         if connection.connection_type is _FORWARD:
-            arguments.append(conformed(parents[t], t.spec))
+            arguments.append(conformed(saved[t], t.spec))
         else:
             # Taken out, so that a tensor that is provided twice counts once.
             arguments.append(summed(parts.pop(t, []), t.spec))

@@ -84,7 +84,7 @@ def test_the_forward_graph_and_its_calls_gain_outputs(ir):
     assert graph.outputs == (y, *saved)
     assert len(site.outputs) == len(ops.call(graph, 2, 3)) == len(graph.outputs)
     assert len(loop.outputs) == 1
-    with pytest.raises(ValueError, match="Loops have no gradient"):
+    with pytest.raises(ValueError, match="a graph that holds the repeat"):
         info.inputs_dict(loop)
     again = autodiff(graph)
     assert [c.fwd_tensor for c in again.expected_inputs if c.connection_type is GRAD] == [y, *saved]
@@ -174,8 +174,8 @@ def test_modifying_ops_are_refused(ir, fn):
     [
         lambda x, w: x * x * x,
         lambda x, w: x * w.detach(),
-        lambda x, w: x % w,
-        lambda x, w: x * ops.repeat(graph_of(modifying), 2, w)[0],
+        lambda x, w: x * ops.collectives.replicated_all_reduce(w, "max"),
+        lambda x, w: ops.repeat(graph_of(lambda a, b: a * a * b.detach()), 2, x, w),
         lambda x, w: ops.call(graph_of(lambda a, b: a * b.detach()), x, w),
     ],
 )

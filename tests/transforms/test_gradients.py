@@ -133,13 +133,6 @@ def test_each_replica_differentiates_only_its_own_branch():
     assert_array_equal(found, [0.25, -1])
 
 
-def test_a_loop_stops_the_flow_silently():
-    def fn(x):
-        return x * ops.repeat(graph_of(lambda x: x * x, x), 2, x)[0]
-
-    assert_allclose(gradients(fn, A, seed=np.ones(2))[0], A**4)
-
-
 def test_a_loop_written_before_autodiff_keeps_its_meaning():
     def program(a, b):
         graph = graph_of(lambda x, y: x * y * y, a)
