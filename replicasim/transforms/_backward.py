@@ -27,7 +27,7 @@ from replicasim.transforms._grad_info import Gaps, GradGraphInfo
 from replicasim.transforms._gradients import conformed, copied, summed
 from replicasim.transforms._pure_copy import pure_copy
 from replicasim.transforms._through_graphs import Gradients, through_call, through_conditional
-from replicasim.transforms._through_loops import needed_by_loop, through_loop
+from replicasim.transforms._through_loops import Stash, needed_by_loop, through_loop
 
 
 class Differentiator:
@@ -324,7 +324,7 @@ def _callees_deepest_first(graph: Graph, done: Container[Graph], with_loops: boo
 def _check_pure(graph: Graph) -> None:
     for node in graph._nodes:
         by_ref = isinstance(node.op, Invocation) and node.op.by_ref
-        if node.modifies or by_ref:
+        if (node.modifies and not isinstance(node.op, Stash)) or by_ref:
             raise ProgramError.at(
                 f"'{graph.name}' cannot be differentiated, as it contains a modifying op: "
                 f"{node.op.label}{' with an input by reference' if by_ref else ''}. "

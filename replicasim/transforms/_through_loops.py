@@ -9,17 +9,22 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from replicasim import dtypes, ops
 from replicasim._ir.context import context
 from replicasim._ir.graph import Graph, graph_input
-from replicasim._ir.node import Node
+from replicasim._ir.node import Node, apply_in_place
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import Constant, constant
 from replicasim.ops._control import Repeat
+from replicasim.ops._dynamic import DynamicUpdate
 from replicasim.ops._shape import reshaped
 from replicasim.transforms._grad_info import ExpectedConnectionType, GradGraphInfo, boundary
 from replicasim.transforms._gradients import conformed, summed
 from replicasim.transforms._through_graphs import Gradients, through_graph
 
 _COUNTER = TensorSpec((), dtypes.int32)
+
+
+class Stash(DynamicUpdate):
+    """Fills a row in place. Nothing reads the stash as it was, so this can be differentiated."""
 
 
 def needed_by_loop(
@@ -120,7 +125,7 @@ def _stash(forward: Graph, loop: Node, body: Graph, tensors: Sequence[Tensor]) -
         step._outputs += [*results[:carried], index + 1]
         for stash, t in zip(stashes, tensors, strict=True):
             with context._changed(_placement=t._placement or loop.placement):
-                filled = ops.dynamic_update(stash, index, values[t], [0], [1], no_overlap=True)
+                filled = apply_in_place(Stash((0,), (1,)), stash=stash, index=index, row=values[t])
             step._outputs.append(filled)
 
     end = len(forward._nodes)

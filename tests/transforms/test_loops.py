@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import replicasim as rs
 from replicasim import ops
+from replicasim._compiler.pipeline import compile_ir
 from replicasim.transforms import autodiff
 from tests.harness import check_gradients, evaluate, gradients, store
 from tests.transforms.test_gradients import A, B, called, graph_of, wave
@@ -189,3 +190,31 @@ def test_a_loop_that_no_required_gradient_passes_is_left_alone():
         nodes = list(graph._nodes)
         autodiff(graph, grads_required=graph.inputs[1:])
     assert graph._nodes == nodes
+
+
+def test_stashes_are_filled_in_place():
+    ir = rs.Ir()
+    with ir.main_graph:
+        x = rs.variable(A)
+        graph = graph_of(lambda a, b: looped(wave, 100, a, b), x)
+        info, site = autodiff(graph), ops.call_with_info(graph, x, x)
+        store(ops.call(info.graph, x, inputs_dict=info.inputs_dict(site))[1])
+    loops = [step for step in compile_ir(ir, rs.Options()).program.run if step.blocks]
+    inner = [step for loop in loops for step in loop.blocks[0]]
+    large = [step for step in inner if step.outputs[0].spec.nelms > x.nelms]
+    assert large and all(step.outputs[0] == step.inputs[0] for step in large)
+
+
+@pytest.mark.parametrize("all_graphs", [False, True])
+def test_a_graph_with_a_loop_is_differentiated_twice(all_graphs):
+    def program(a, b):
+        graph = graph_of(recurrence, a)
+        found = [
+            autodiff(graph, graph.outputs[:1], [t], return_all_grad_graphs=all_graphs)
+            for t in graph.inputs
+        ]
+        infos = [each[graph] for each in found] if all_graphs else found
+        site = ops.call_with_info(graph, a, b)
+        return [ops.call(i.graph, b, inputs_dict=i.inputs_dict(site))[0] for i in infos]
+
+    assert_allclose(evaluate(program, A, B), gradients(recurrence, A, B, seed=B))
