@@ -41,9 +41,13 @@ def abort(code: int, message: str = "") -> NoReturn:
 
 def abort_on_exceptions() -> None:
     """Make an exception that escapes the script on any rank end them all."""
-    report = sys.excepthook
+    report, pid = sys.excepthook, os.getpid()
 
     def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+        if os.getpid() != pid:
+            # A forked child's exception is its own affair.
+            report(kind, error, frames)
+            return
         # It may have struck every rank. The first to report ends the job, so lower ranks go first.
         job = _launch.launched()
         if job and job.rank:

@@ -1,5 +1,7 @@
 """Which MPI library mpi4py uses, and the `mpiexec` that belongs to it."""
 
+import atexit
+import ctypes
 import json
 import os
 import shlex
@@ -82,6 +84,14 @@ def _no_library(detail: object) -> LaunchError:
     )
 
 
+def _finalize(pid: int) -> None:
+    """mpi4py would do this in a forked child too, which then waits for the ranks for ever."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if os.getpid() == pid and mpi and mpi.Is_initialized() and not mpi.Is_finalized():
+        # As late as mpi4py does it, since other exit handlers may still use a session.
+        ctypes.pythonapi.Py_AtExit(ctypes.CDLL(mpi.__file__).MPI_Finalize)
+
+
 def outside_job() -> dict[str, str]:
     """This process's environment, without its place in any job."""
     return {
@@ -105,7 +115,8 @@ def join_job() -> None:
 
     if "mpi4py.MPI" not in sys.modules:
         # Under the wrong launcher, starting MPI aborts without saying why. So look first.
-        mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
+        mpi4py.rc.initialize, mpi4py.rc.finalize = False, False
+        atexit.register(_finalize, os.getpid())
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as cause:
