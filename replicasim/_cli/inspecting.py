@@ -161,6 +161,8 @@ def _observing(observers: list[Any], observer: object) -> Iterator[None]:
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
+    if sys.stdout is None:
+        raise BadInput("Cannot write the output: standard output is closed.")
     # By descriptor, to catch what the script's child processes and C libraries print too.
     sys.stdout.flush()
     saved = os.dup(1)

@@ -27,7 +27,8 @@ class Count(click.ParamType):  # type: ignore[type-arg]
         self._most = most
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        count: int = click.INT.convert(_ungrouped(value), param, ctx)
+        value = _ungrouped(value)
+        count: int = click.INT.convert(value, param, ctx)
         if count < 1:
             self.fail(f"it must be at least 1, not {count}.", param, ctx)
         if self._most and count > self._most:

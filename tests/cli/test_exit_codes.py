@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.processes import CLI, cli, write_script
+from tests.processes import CLI, cli, execute, write_script
 
 MODEL = """
 import replicasim as rs
@@ -65,6 +65,13 @@ def test_a_closed_pipe_ends_quietly(tmp_path, command):
     os.close(reader)
     with open(writer, "w") as pipe:
         assert ending(tmp_path, command, pipe) == (141, "")
+
+
+def test_json_needs_a_standard_output(tmp_path):
+    command = [*CLI, "check", "--json", write_script(tmp_path, MODEL)]
+    result = execute("sh", "-c", '"$@" >&-', "sh", *command)
+    assert result.returncode == 2
+    assert "standard output is closed" in result.stderr
 
 
 @pytest.mark.parametrize(
