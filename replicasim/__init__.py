@@ -1,5 +1,13 @@
 """Run PopXL programs on CPUs, with an MPI rank for each replica."""
 
+import sys
+
+if sys.platform == "win32":
+    raise ImportError(
+        "replicasim runs on Linux and macOS. On Windows, install it inside WSL: "
+        "https://learn.microsoft.com/windows/wsl/install"
+    )
+
 from replicasim import (
     compat,
     context,

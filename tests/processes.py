@@ -1,5 +1,6 @@
 """Running scripts and the command line as users do, and seeing that nothing is left behind."""
 
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -8,6 +9,7 @@ import uuid
 from pathlib import Path
 
 import psutil
+import pytest
 
 from replicasim._runtime import launcher
 
@@ -19,6 +21,14 @@ _TAG = "REPLICASIM_TEST_JOB"
 
 def mpirun(ranks):
     return launcher.library().local_command(ranks)
+
+
+def mounting(*mounts):
+    """What runs a command in a mount namespace of its own, after `mount` with each of these."""
+    if sys.platform != "linux" or execute("unshare", "--mount", "true").returncode:
+        pytest.skip("needs the right to mount")
+    steps = [shlex.join(["mount", *map(str, mount)]) for mount in mounts]
+    return ["unshare", "--mount", "sh", "-c", " && ".join([*steps, 'exec "$@"']), "sh"]
 
 
 def write_script(folder, text, name="model.py"):

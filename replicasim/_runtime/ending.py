@@ -1,7 +1,9 @@
 """Ending every rank of a job from one of them, with the cause reported once."""
 
 import os
+import shutil
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -27,16 +29,25 @@ def abort(code: int, message: str = "") -> NoReturn:
         sys.stderr.flush()
         # A launcher stops passing output on as soon as it hears of an abort.
         time.sleep(0.1)
-        mpi = sys.modules.get("mpi4py.MPI")
-        if "PMI_FD" in os.environ:
-            # MPI_Abort, in the launcher's own protocol. A plain exit before MPI_Init would leave
-            # the other ranks waiting in theirs for ever.
-            os.write(int(os.environ["PMI_FD"]), f"cmd=abort exitcode={code}\n".encode())
-            time.sleep(1)
-        elif mpi and mpi.Is_initialized() and not mpi.Is_finalized():
-            mpi.COMM_WORLD.Abort(code)
+        _tell_launcher(code)
     finally:
         os._exit(code)
+
+
+def _tell_launcher(code: int) -> None:
+    """A plain exit before MPI_Init would leave the other ranks waiting in theirs for ever."""
+    place, mpi = _launch.placement(), sys.modules.get("mpi4py.MPI")
+    launcher = place.launcher if place else None
+    if launcher == "srun" and shutil.which("scancel"):
+        # Slurm's plugins take an abort only once MPI has started, and then do just this.
+        step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
+        subprocess.run(["scancel", "--signal=KILL", step], timeout=10, check=False)
+    elif launcher in ("MPICH", "PMI") and "PMI_FD" in os.environ:
+        # MPI_Abort, in the launcher's own protocol.
+        os.write(int(os.environ["PMI_FD"]), f"cmd=abort exitcode={code}\n".encode())
+        time.sleep(1)
+    elif mpi and mpi.Is_initialized() and not mpi.Is_finalized():
+        mpi.COMM_WORLD.Abort(code)
 
 
 def abort_on_exceptions() -> None:

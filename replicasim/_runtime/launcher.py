@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from replicasim import _launch
+from replicasim._runtime import ending, limits, shipping
 from replicasim.errors import LaunchError
 
 # What a launcher tells its ranks. A job started from inside another must not inherit it.
@@ -24,7 +25,12 @@ _RANK_PREFIXES = (
     "OMPI_COMM_WORLD_",
     "OMPI_MCA_orte",
     "OMPI_MCA_ess",
+    "OMPI_MCA_pmix",
+    "OMPI_UNIVERSE_SIZE",
     "PRTE_",
+    "PALS_",
+    "SLURM_STEP_",
+    _launch.CLAIM_VARIABLE,
 )
 
 
@@ -67,7 +73,9 @@ class Library:
 def library() -> Library:
     """Asks in another process, so that this one is still free to start MPI its own way."""
     probe = [sys.executable, "-P", str(Path(__file__).with_name("probe.py"))]
-    result = subprocess.run(probe, capture_output=True, text=True, env=outside_job(), check=False)
+    result = subprocess.run(
+        probe, capture_output=True, text=True, env=child_environment(), check=False
+    )
     if result.returncode:
         raise _no_library(result.stderr)
     vendor, path = json.loads(result.stdout.splitlines()[-1])
@@ -99,18 +107,25 @@ def outside_job() -> dict[str, str]:
     }
 
 
-def relaunch_command(ranks: int, mpiexec: str = "mpirun") -> str:
+def child_environment() -> dict[str, str]:
+    """For a new Python that is in no job, and finds the packages that this one found."""
+    package_home = str(Path(__file__).parents[2])
+    paths = [os.environ.get("PYTHONPATH"), package_home, *shipping.library_folders()]
+    return outside_job() | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def relaunch_command(ranks: int | None, *launcher: str) -> str:
     """The command that started this process, as it would be typed for that many ranks."""
     python, *arguments = sys.orig_argv
     if shutil.which(Path(python).name) == sys.executable:
         python = Path(python).name
-    return shlex.join([mpiexec, "-n", str(ranks), python, *arguments])
+    return shlex.join([*(launcher or ["mpirun"]), "-n", str(ranks or "N"), python, *arguments])
 
 
 def join_job() -> None:
     """Start MPI in a process that a launcher started, if the two belong together."""
-    job = _launch.launched()
-    assert job is not None
+    place = _launch.placement()
+    assert place is not None
     import mpi4py
 
     if "mpi4py.MPI" not in sys.modules:
@@ -122,17 +137,50 @@ def join_job() -> None:
     except (ImportError, RuntimeError) as cause:
         raise _no_library(cause) from None
 
-    by_open_mpi = "OMPI_COMM_WORLD_SIZE" in os.environ
-    by_hydra = "HYDI_CONTROL_FD" in os.environ or "MPI_LOCALNRANKS" in os.environ
-    mismatched = by_hydra if MPI.get_vendor()[0] == "Open MPI" else by_open_mpi
-    if not mismatched and not MPI.Is_initialized():
+    if not MPI.Is_initialized():
+        open_mpi = MPI.get_vendor()[0] == "Open MPI"
+        if not _can_join(place, open_mpi, MPI.Get_library_version()):
+            raise _wrong_launcher(place)
+        _fit_shared_memory(place.local_size or 1, open_mpi)
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
         for comm in (MPI.COMM_SELF, MPI.COMM_WORLD):
             comm.Set_errhandler(MPI.ERRORS_RETURN)
-    if mismatched or MPI.COMM_WORLD.size != job.size:
-        found = library()
-        raise LaunchError(
-            f"This job was started by the launcher of another MPI than the one that mpi4py uses, "
-            f"{found.vendor} ({found.path}). Start it with:\n"
-            f"  {relaunch_command(job.size, found.mpiexec)}"
-        )
+    # A library that does not understand the launcher makes each process a job of its own.
+    size = MPI.COMM_WORLD.size
+    if size != (place.size or size) or size < max(place.rank + 1, place.local_size or 1):
+        raise _wrong_launcher(place)
+    place.size = size
+
+
+def _fit_shared_memory(ranks: int, open_mpi: bool) -> None:
+    try:
+        os.environ.update(limits.shared_memory_settings(ranks, open_mpi, started=True))
+    except LaunchError as error:
+        if _launch.first_on_machine():
+            # The ranks of other machines may have found room, and be waiting for this one.
+            ending.abort(1, str(error))
+        raise
+
+
+def _can_join(place: _launch.Placement, open_mpi: bool, build: str) -> bool:
+    """False if the library is known to abort under this launcher."""
+    if open_mpi:
+        return place.launcher != "MPICH" and _launch.has_process_manager()
+    # MPICH lists the options that it was built with, and speaks PMIx only if one asks for it.
+    lacks_pmix = "MPICH configure:" in build and "pmix" not in build.lower()
+    by_pmix = "PMIX_RANK" in os.environ and place.launcher != "MPICH"
+    return place.launcher != "Open MPI" and not (lacks_pmix and by_pmix)
+
+
+def _wrong_launcher(place: _launch.Placement) -> LaunchError:
+    found = library()
+    if place.launcher == "srun":
+        cause = "srun started this job without the plugin for the MPI that mpi4py uses"
+        launcher = ["srun", "--mpi=pmix" if found.is_open_mpi else "--mpi=pmi2"]
+    else:
+        cause = "This job was started by the launcher of another MPI than the one that mpi4py uses"
+        launcher = [found.mpiexec]
+    return LaunchError(
+        f"{cause}, {found.vendor} ({found.path}). Start it with:\n"
+        f"  {relaunch_command(place.size, *launcher)}"
+    )

@@ -13,6 +13,7 @@ from mpi4py import MPI
 
 from replicasim._arrays import Array
 from replicasim._ir.replica import MESSAGE_LIMIT, pieces
+from replicasim._runtime import limits
 from replicasim._runtime.channel import Channel
 from replicasim._runtime.groups import close_groups, open_groups
 from replicasim._runtime.worker import Worker
@@ -64,11 +65,11 @@ class MpiChannel(Channel):
                 time.sleep(min(waited / 10, _LONGEST_NAP))
 
 
-def new_worker(world: MPI.Intracomm) -> Worker:
+def new_worker(world: MPI.Intracomm, threads: int | None = None) -> Worker:
     """This rank's worker. All ranks call this together."""
-    threads = _share_of_cores(world)
+    share = _share_of_cores(world)
     _unlink_shared_memory()
-    return Worker(world.rank, partial(open_groups, world), close_groups, threads)
+    return Worker(world.rank, partial(open_groups, world), close_groups, threads or share)
 
 
 def _unlink_shared_memory() -> None:
@@ -88,4 +89,6 @@ def _share_of_cores(world: MPI.Intracomm) -> int:
         neighbours = machine.allgather(set(own))
     finally:
         machine.Free()
-    return max(1, min(len(own), len(set().union(*neighbours)) // len(neighbours)))
+    # Each rank may be bound to cores of its own, but they all share a container's quota.
+    cores = min(len(set().union(*neighbours)), limits.cpu_quota() or sys.maxsize)
+    return max(1, min(len(own), cores // len(neighbours)))

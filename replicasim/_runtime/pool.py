@@ -15,7 +15,7 @@ from typing import IO, NoReturn
 
 import psutil
 
-from replicasim._runtime import launcher
+from replicasim._runtime import launcher, limits
 from replicasim._runtime.channel import SocketChannel
 from replicasim._runtime.crew import Crew, Loaded
 from replicasim._runtime.watchdog import Watchdog
@@ -26,6 +26,8 @@ from replicasim.errors import LaunchError, ReplicaLostError
 _START_SECONDS = 300
 _LEAVE_SECONDS = 10
 _CLEAR_UP_SECONDS = 3
+# A socket's path holds 103 bytes on macOS and 107 on Linux, and we add 25 to the folder's.
+_LONGEST_FOLDER = 75
 
 
 class Pool(Crew):
@@ -42,9 +44,13 @@ class Pool(Crew):
         self._watchdog = Watchdog(lambda: self.errand, lines, None, self._kill)
 
     def _start(self, size: int) -> None:
+        threads = max(1, limits.cores() // size)
+        fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER
         # Only this user can enter the folder, and it is gone as soon as all ranks have connected.
         with (
-            tempfile.TemporaryDirectory(prefix="replicasim-") as folder,
+            tempfile.TemporaryDirectory(
+                prefix="replicasim-", dir=None if fits else "/tmp"
+            ) as folder,
             socket.socket(socket.AF_UNIX) as listener,
             tempfile.TemporaryFile("w+", errors="replace") as log,
         ):
@@ -52,10 +58,10 @@ class Pool(Crew):
             listener.bind(address)
             listener.listen(2 * size)
             listener.settimeout(0.1)
-            rank_main = [sys.executable, "-P", "-m", "replicasim._runtime.pool_rank", address]
+            rank_main = [sys.executable, "-P", "-m", "replicasim._runtime.pool_rank"]
             self._launcher = subprocess.Popen(
-                [*launcher.library().local_command(size), *rank_main],
-                env=_environment(size),
+                [*launcher.library().local_command(size), *rank_main, address, str(threads)],
+                env=_environment(size, threads),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -167,9 +173,10 @@ def _is_running(process: psutil.Process) -> bool:
         return False
 
 
-def _environment(size: int) -> dict[str, str]:
-    package_home = str(Path(__file__).parents[2])
-    paths = [*filter(None, [os.environ.get("PYTHONPATH")]), package_home]
-    # Set before NumPy loads, this keeps each rank from starting a thread for every core.
-    threads = {"OPENBLAS_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // size))}
-    return threads | launcher.outside_job() | {"PYTHONPATH": os.pathsep.join(paths)}
+def _environment(size: int, threads: int) -> dict[str, str]:
+    return (
+        # Set before NumPy loads, this keeps each rank from starting a thread for every core.
+        {"OPENBLAS_NUM_THREADS": str(threads)}
+        | launcher.child_environment()
+        | limits.shared_memory_settings(size, launcher.library().is_open_mpi)
+    )

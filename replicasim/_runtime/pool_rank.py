@@ -1,4 +1,4 @@
-"""The main program of a rank that a host started. Its argument is the host's socket."""
+"""The main program of a rank that a host started, given the host's socket and a thread count."""
 
 import os
 import socket
@@ -14,8 +14,8 @@ from replicasim._runtime.watchdog import status_of
 from replicasim._runtime.worker import Worker
 
 
-def main(address: str) -> None:
-    worker = new_worker(MPI.COMM_WORLD)
+def main(address: str, threads: int) -> None:
+    worker = new_worker(MPI.COMM_WORLD, threads)
     try:
         commands, line = (_connect(address, role, worker) for role in ("commands", "watchdog"))
         threading.Thread(target=_answer, args=(line, worker), daemon=True).start()
@@ -48,4 +48,4 @@ def _answer(line: SocketChannel, worker: Worker) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], int(sys.argv[2]))

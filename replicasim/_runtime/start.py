@@ -2,18 +2,16 @@
 
 import atexit
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
-
-import psutil
 
 from replicasim import _launch
 from replicasim._compiler.options import Options
 from replicasim._compiler.program import Program
-from replicasim._runtime import ending, launcher
+from replicasim._runtime import ending, launcher, limits
 from replicasim._runtime.crew import Crew
 from replicasim._runtime.mailbox import Mailbox
 from replicasim._runtime.pool import Pool
@@ -115,20 +113,12 @@ def _pool_for(replicas: int) -> Pool:
 def _check_memory(replicas: int, bytes_each: int) -> None:
     started = any(pool.alive and pool.size >= replicas for pool in _pools)
     needed = replicas * (bytes_each + (0 if started else _RANK_BYTES))
-    if needed > (available := _available_memory()):
+    if needed > (available := limits.free_memory()):
         raise LaunchError(
             f"{replicas} replicas need about {byte_size(needed)}, but this machine has "
             f"{byte_size(available)} free. To inspect the program without starting any, use:\n"
             "  replicasim schedule MODEL.py"
         )
-
-
-def _available_memory() -> int:
-    available = psutil.virtual_memory().available
-    # A container may be allowed less than its machine has.
-    with suppress(OSError, ValueError):
-        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return available
 
 
 @atexit.register
@@ -143,7 +133,19 @@ def _forget_pools() -> None:
         _pools.pop().disconnect()
 
 
+def _count_ranks() -> None:
+    """Ask MPI for the rank count, which a script may need before its first session."""
+    try:
+        launcher.join_job()
+    except LaunchError as error:
+        # One rank reports, and the others must not end the job first.
+        sys.exit(f"replicasim: {error}" if _launch.first_on_machine() else 0)
+
+
 os.register_at_fork(after_in_child=_forget_pools)
+
+if _launch.placement() and not _launch.launched():
+    _count_ranks()
 
 # From the import on, since a rank that fails before its first session would hang the others.
 if _launch.launched():
