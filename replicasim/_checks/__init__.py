@@ -6,6 +6,7 @@ from typing import Any
 from replicasim._checks.divergence import divergences
 from replicasim._checks.finding import Finding
 from replicasim._checks.padding import padded_reductions
+from replicasim._checks.rebinding import unwritten_variables
 from replicasim._checks.redundancy import redundant_collectives
 from replicasim._checks.shards import mixed_orders
 from replicasim._compiler.equality import Equality
@@ -48,11 +49,12 @@ def stream_names(ir: Ir, streams: Iterable[HostToDeviceStream | str]) -> set[str
 
 def findings_of(compiled: Compiled, equal_streams: Collection[str] = ()) -> list[Finding]:
     program = compiled.written.program
+    found = list(unwritten_variables(compiled.written))
     if program.replicas == 1:
-        return []
+        return found
     with collector_paused():
         equality = Equality(program, equal_streams)
-        found = [
+        found += [
             *divergences(equality),
             *mixed_orders(equality.versions),
             *padded_reductions(equality.versions),

@@ -29,3 +29,20 @@ class MissingAttribute:
 
     def __get__(self, instance: Any, owner: type | None = None) -> NoReturn:
         refuse(self._name)
+
+
+class _Unusable(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(explanation(f"popart.{cls.__name__}"))
+
+    def __getattr__(cls, name: str) -> NoReturn:
+        refuse(f"popart.{cls.__name__}.{name}")
+
+
+def unusable_class(name: str, *methods: str) -> type:
+    """A class of `popart` that can be imported, subclassed and patched, but has no instances."""
+
+    def method(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(explanation(f"popart.{name}"))
+
+    return _Unusable(name, (), dict.fromkeys(methods, method) | {"__module__": "popart"})

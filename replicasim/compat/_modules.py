@@ -1,19 +1,28 @@
 """The modules that `import popxl`, `popart` and `popdist` find."""
 
 import importlib
+import inspect
 import pkgutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
+from pathlib import Path
 from types import ModuleType
 
 import replicasim
+from replicasim import ops, transforms
 from replicasim.compat import _missing, _popart, _popdist
 
 _PACKAGES = {"popxl": replicasim, "popart": _popart, "popdist": _popdist}
 # Programs often import these without using them, so only a name taken from one is an error.
 _EMPTY_MODULES = ("popart._internal", "popart._internal.ir")
+_LOCATION_TYPES = (
+    *("ExecutionContext", "ReplicatedTensorSharding"),
+    *("TensorLocation", "TensorStorage", "TileSet"),
+)
+# Modules that install these packages as they are imported.
+_STUBS = str(Path(__file__).with_name("_stubs"))
 
 
 def register() -> None:
@@ -21,7 +30,14 @@ def register() -> None:
     # its module's name, such as `ops.call`, stays a function.
     sys.modules.update(_PACKAGES)
     for module in _public_modules(replicasim):
-        sys.modules["popxl" + module.__name__.removeprefix("replicasim")] = module
+        sys.modules[_alias(module)] = module
+    # PopXL has a module for each op, which often holds its relatives too.
+    for package in (ops, ops.collectives, transforms):
+        for name in package.__all__:
+            if inspect.isfunction(getattr(package, name)):
+                _add_module(f"{_alias(package)}.{name}", package, package.__all__)
+    locations = _add_module("popxl.tensorlocation", replicasim, _LOCATION_TYPES)
+    vars(replicasim)["tensorlocation"] = locations
     for name in _EMPTY_MODULES:
         if name not in sys.modules:
             parent, _, child = name.rpartition(".")
@@ -29,6 +45,22 @@ def register() -> None:
             setattr(sys.modules[parent], child, sys.modules[name])
     if _REFUSER not in sys.meta_path:
         sys.meta_path.insert(0, _REFUSER)
+    # A child that multiprocessing spawns gets our path, but not our modules. The first entry is
+    # the script's.
+    if _STUBS not in sys.path:
+        sys.path.insert(1, _STUBS)
+
+
+def _alias(module: ModuleType) -> str:
+    return "popxl" + module.__name__.removeprefix("replicasim")
+
+
+def _add_module(name: str, source: ModuleType, names: Iterable[str]) -> ModuleType:
+    """The module of this name. Unless there is one, it is made of these names from `source`."""
+    if name not in sys.modules:
+        sys.modules[name] = module_from_spec(ModuleSpec(name, None))
+        vars(sys.modules[name]).update({key: getattr(source, key) for key in names})
+    return sys.modules[name]
 
 
 def _public_modules(package: ModuleType) -> Iterator[ModuleType]:

@@ -6,7 +6,8 @@ from enum import Enum
 from typing import Any, Self
 
 from replicasim import errors
-from replicasim.compat import _missing
+from replicasim._ir import locations
+from replicasim.compat import _missing, _nested_options
 
 # As a package, it has `from popart import X` and `import popart.X` explained too.
 __path__: list[str] = []
@@ -33,6 +34,22 @@ DataType = Enum(
     "BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 "
     "FLOAT8_143 FLOAT8_152 FLOAT16 FLOAT DOUBLE COMPLEX64 COMPLEX128",
 )
+
+ReplicatedTensorSharding = locations.ReplicatedTensorSharding
+TensorStorage = locations.TensorStorage
+TileSet = locations.TileSet
+
+AccumulateOuterFragmentSchedule = _nested_options.AccumulateOuterFragmentSchedule
+AccumulateOuterFragmentSettings = _nested_options.AccumulateOuterFragmentSettings
+ReplicatedCollectivesSettings = _nested_options.ReplicatedCollectivesSettings
+
+# PopART's own way to run an Ir, which PopXL programs often import without using.
+InferenceSession = _missing.unusable_class("InferenceSession", "prepareDevice", "weightsFromHost")
+TrainingSession = _missing.unusable_class("TrainingSession", "prepareDevice", "weightsFromHost")
+AnchorReturnType = _missing.unusable_class("AnchorReturnType")
+DataFlow = _missing.unusable_class("DataFlow")
+PyStepIO = _missing.unusable_class("PyStepIO")
+PyStepIOCallback = _missing.unusable_class("PyStepIOCallback")
 
 
 class _Logger(logging.Logger):

@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 from replicasim._ir.ir import Ir
 from replicasim.compat import _missing, _popart
+from replicasim.compat._nested_options import ACTING, Group, acting_group
 
 # The options that change what a program does, and their names in `Ir._settings`.
 _SETTINGS = {
@@ -51,9 +52,12 @@ class SessionOptions:
             reportOptions={},
             useHostCopyOps=True,
             virtualGraphMode=_popart.VirtualGraphMode.Manual,
+            **{name: acting_group(name, ir._settings) for name in ACTING},
         )
 
     def __getattr__(self, name: str) -> Any:
+        if name.endswith("Settings"):
+            return vars(self).setdefault(name, Group())
         if name not in _SETTINGS:
             _missing.refuse(f"the session option {name}")
         return getattr(self._ir._settings, _SETTINGS[name])
@@ -62,6 +66,8 @@ class SessionOptions:
         if name in _SETTINGS:
             setattr(self._ir._settings, _SETTINGS[name], value)
             return
+        if name in ACTING:
+            value = acting_group(name, self._ir._settings, like=value)
         if name in _REPLICA_COUNTS:
             options = vars(self) | {name: value}
             own, distributed, total = (options[count] for count in _REPLICA_COUNTS)

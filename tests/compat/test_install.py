@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from tests.processes import execute, mpirun, write_script
 
 INSTALL = "import replicasim; replicasim.compat.install()\n"
@@ -71,3 +73,22 @@ pathlib.Path(str(popdist.getInstanceIndex())).write_text(str(facts))
     run(tmp_path, INSTALL + script, mpirun(2))
     for rank in range(2):
         assert (tmp_path / str(rank)).read_text() == f"(True, 2, 1, True, 2, {rank})"
+
+
+@pytest.mark.parametrize("first", ["popxl.ops.call", "popart", "popdist"])
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_child_process_imports_popxl(tmp_path, method, first):
+    script = f"""
+        import {first}
+        import multiprocessing, popart, popxl
+
+        def facts():
+            return popxl.__name__, popxl.Ir()._pb_ir.getSessionOptions().numIOTiles
+
+        if __name__ == "__main__":
+            from concurrent.futures import ProcessPoolExecutor
+            with ProcessPoolExecutor(1, multiprocessing.get_context("{method}")) as pool:
+                print(*pool.submit(facts).result())
+    """
+    result = execute(sys.executable, "-m", "replicasim", "run", write_script(tmp_path, script))
+    assert (result.stdout, result.stderr) == ("replicasim 0\n", "")

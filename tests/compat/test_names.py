@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import pickle
 import sys
+from unittest import mock
 
 import cloudpickle
 import pytest
@@ -170,3 +171,42 @@ def test_pickling_and_copying_still_work(popart):
     options = rs.Ir()._pb_ir.getSessionOptions()
     options.numIOTiles = 32
     assert copy.copy(options).numIOTiles == 32
+
+
+def test_each_op_and_transform_has_a_module_that_does_not_hide_it():
+    for path in ("popxl.ops", "popxl.ops.collectives", "popxl.transforms"):
+        package = importlib.import_module(path)
+        for name in package.__all__:
+            if inspect.isfunction(function := getattr(package, name)):
+                module = importlib.import_module(f"{path}.{name}")
+                assert inspect.ismodule(module)
+                assert getattr(module, name) is getattr(package, name) is function
+
+
+def test_modules_hold_their_relatives():
+    import popxl.tensorlocation
+    from popxl.ops.repeat import repeat_with_info
+    from popxl.transforms.merge_exchange import io_tile_exchange
+
+    assert popxl.tensorlocation.TileSet is rs.TileSet
+    assert repeat_with_info is ops.repeat_with_info
+    assert io_tile_exchange is rs.transforms.io_tile_exchange
+
+
+def test_poparts_sessions_fail_only_on_use():
+    from popart import DataFlow, InferenceSession
+
+    with mock.patch.object(InferenceSession, "prepareDevice"):
+        pass
+    for use in (InferenceSession, DataFlow, lambda: InferenceSession.weightsFromHost(None)):
+        with pytest.raises(NotImplementedError, match=EXPLAINED):
+            use()
+    with pytest.raises(AttributeError, match=EXPLAINED):
+        InferenceSession.fromIr(ir=None)
+
+
+@pytest.mark.parametrize("name", ["ipu2", "ipu21", "C600", "IPU-POD16", "Bow-Pod64:ipu2"])
+def test_system_names(name):
+    with rs.Session(small_ir(), name) as session:
+        session.run()
+        assert session.get_tensor_data(*session.ir.main_graph.variables) == 2
