@@ -14,6 +14,7 @@ import replicasim as rs
 from replicasim import ops
 from replicasim.ops import collectives
 from replicasim.ops._control import Repeat
+from tests.random_shards import write_shards
 
 SHAPES = [(), (1,), (4,), (6,), (6,), (2, 2), (2, 3), (2, 3), (3, 2), (2, 1, 3), (3, 4), (0, 2)]
 DTYPES = [[rs.int32], [rs.int32], [rs.int32, rs.int8], [rs.float32], [rs.uint32, rs.float16]]
@@ -22,6 +23,7 @@ REDUCTIONS = ["add"] * 14 + ["mean", "mul", "min", "max", "and", "or", "square_a
 WEIGHTS = {
     "arithmetic": 4,
     "update": 6,
+    "scaled_add": 3,
     "view": 7,
     "join": 3,
     "constant": 1,
@@ -47,9 +49,9 @@ class RandomProgram:
     has_floats: bool = False
 
 
-def generate(seed, replicas, *, length=25, depth=2, branches=True):
+def generate(seed, replicas, *, length=25, depth=2, branches=True, shards=False):
     """A program of `length` statements in its main graph, nested at most `depth` deep."""
-    return _Writer(seed, replicas, depth, branches).write(length)
+    return _Writer(seed, replicas, depth, branches).write(length, shards)
 
 
 @dataclass
@@ -74,7 +76,7 @@ class _Writer:
         self.buffers, self.constants, self.next_cell = [], set(), 0
         self.scope = _Scope({}, [None, None, self.grouping(), self.grouping()], depth)
 
-    def write(self, length):
+    def write(self, length, shards):
         with self.ir.main_graph:
             for _ in range(3):
                 self.keep(self.variable(rs.variable, *self.spec()))
@@ -85,6 +87,8 @@ class _Writer:
                 for entry in range(entries):
                     self.variable(rs.remote_variable, shape, dtype, buffer, entry)
             self.statements(length)
+            if shards:
+                write_shards(self)
             # Some tensors are left unread, so that their storage dies early.
             for t in list(self.scope.cells):
                 if self.chance(0.4):
@@ -196,6 +200,22 @@ class _Writer:
         self.note("write to a constant" if t in self.constants else "in-place op")
         self.note("overlapping operands", other is not t and not self.disjoint([t, other]))
         self.overwritten(t, ops.add_(t, other))
+
+    def scaled_add(self):
+        t = self.pick()
+        other = self.like(t.shape, t.dtype)
+        if self.scope.groupings and self.chance(0.4):
+            self.note("update by a mean")
+            group = self.random.choice(self.scope.groupings)
+            other = collectives.replicated_all_reduce(other, "mean", group)
+        # Powers of two, whose products are exact whether or not they are fused with the sum.
+        factors = [1, 2, -0.5, 0.25] if t.dtype.is_floating_point else [1, 2]
+        a, b = self.random.choices(factors, k=2)
+        self.note("scaled_add")
+        if t in self.constants or self.chance(0.3):
+            self.keep(ops.scaled_add(t, other, a, b))
+        else:
+            self.overwritten(t, ops.scaled_add_(t, other, a, b))
 
     def view(self):
         t = self.pick()

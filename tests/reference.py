@@ -1,9 +1,11 @@
 """An interpreter of uncompiled graphs, for all replicas in one process: the compiler's oracle.
 
 A tensor is an array of addresses into a heap that has a row for each replica, so a view is just
-NumPy applied to addresses. Only the kernels of ordinary ops are borrowed from the package.
+NumPy applied to addresses. Only the kernels of ordinary ops are borrowed from the package. Shards
+are consecutive slices, so a program agrees with it only if no result depends on the reorder.
 """
 
+import math
 from collections import Counter
 from functools import reduce
 from types import SimpleNamespace
@@ -15,9 +17,10 @@ from replicasim._ir.op import ViewOp
 from replicasim.ops._control import Conditional, Invocation, Repeat
 from replicasim.ops._host import HostLoad, HostStore
 from replicasim.ops._remote import RemoteLoad, RemoteStore
+from replicasim.ops._scaled import ScaledAdd
 from replicasim.ops._slicing import Concat
 from replicasim.ops.collectives._exchange import Grouped
-from replicasim.ops.collectives._gather import AllGather, OwnSlice
+from replicasim.ops.collectives._gather import AllGather, OwnSlice, ShardSlice
 from replicasim.ops.collectives._reduce import AllReduce, ReduceScatter
 
 UFUNCS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
@@ -45,6 +48,10 @@ def scattered(whole, members):
     return np.pad(whole.reshape(-1), (0, members * length - whole.size)).reshape(members, length)
 
 
+def gathered(rows, shape):
+    return np.reshape(rows, -1)[: math.prod(shape)].reshape(shape)
+
+
 class Cells(NamedTuple):
     dtype: np.dtype
     addresses: np.ndarray
@@ -69,10 +76,16 @@ class Reference:
         for variable in ir.main_graph.variables:
             grouping = variable.replica_grouping
             rows = variable._data.reshape(grouping.num_groups, *variable.shape)[grouping.assignment]
+            if variable._sharded:
+                places = map(self._holders(variable), self.active)
+                rows = [
+                    scattered(row, len(holders))[holders.index(replica)]
+                    for replica, (row, holders) in enumerate(zip(rows, places, strict=True))
+                ]
             if variable._remote:
                 self._entry(variable)[...] = rows
             else:
-                self.variables[variable] = self._new(rows)
+                self.variables[variable._shard if variable._sharded else variable] = self._new(rows)
 
     def run(self, inputs):
         """As `Session.run`. Slices of the outputs that nothing stores to are zero."""
@@ -95,7 +108,26 @@ class Reference:
 
     def value(self, variable):
         """A variable's value on each replica."""
-        return self._entry(variable) if variable._remote else self._read(self.variables[variable])
+        if variable._remote:
+            rows = self._entry(variable)
+        else:
+            rows = self._read(self.variables[variable._shard if variable._sharded else variable])
+        if not variable._sharded:
+            return rows
+        return np.stack(
+            [gathered(rows[h], variable.shape) for h in map(self._holders(variable), self.active)]
+        )
+
+    def _holders(self, variable):
+        """A function from a replica to those whose shards make up its value of the variable."""
+        groups = variable.replica_grouping.assignment
+        count = variable._remote[0]._shards if variable._remote else variable._shard_over
+
+        def holders(replica):
+            members = [other for other, group in enumerate(groups) if group == groups[replica]]
+            return members[members.index(replica) // count * count :][:count]
+
+        return holders
 
     def _entry(self, variable):
         buffer, entry = variable._remote
@@ -206,16 +238,18 @@ class Reference:
 
     def _collective(self, node, replica, values):
         op, (result,) = node.op, node.outputs
-        if result.meta_shape or node.inputs[0].meta_shape:
-            raise NotImplementedError("The reference has no tile mappings, so it has no shards.")
         groups = op.grouping.assignment
         members = [other for other, group in enumerate(groups) if group == groups[replica]]
         own = members.index(replica)
         if isinstance(op, OwnSlice):
             whole = values[self.active.index(replica)]
             return np.split(whole, len(members), op.axis)[own].reshape(result.shape)
+        if isinstance(op, ShardSlice):
+            return scattered(values[self.active.index(replica)], len(members))[own]
         parts = values[[self.active.index(member) for member in members]]
         if isinstance(op, AllGather):
+            if op.output_shape == "meta_shape":
+                return gathered(parts, result.shape)
             joins = op.output_shape == "concat" and parts.ndim > 1
             return np.concatenate(list(parts), op.axis) if joins else parts
         assert isinstance(op, AllReduce | ReduceScatter)
@@ -230,12 +264,21 @@ class Reference:
         elif isinstance(op, RemoteLoad | RemoteStore):
             offset = inputs[-1].item() if op.offset is None else op.offset
             slot = self.remote[op.buffer_id][replica, offset, ...]
+        elif isinstance(op, ScaledAdd):
+            return [_scaled_add(op.factors, *inputs)]
         else:
             return _kernel(op, replica, node.outputs, inputs[op.overwrites :])
         if node.outputs:
             return [slot.copy()]
         slot[...] = inputs[0]
         return []
+
+
+def _scaled_add(factors, x, y, *tensors):
+    wide = np.dtype(np.float32) if x.dtype == np.float16 else x.dtype
+    given = iter(tensors)
+    a, b = (np.asarray(next(given) if f is None else f).astype(wide).reshape(()) for f in factors)
+    return np.asarray(a * x.astype(wide) + b * y.astype(wide)).astype(x.dtype)
 
 
 def _kernel(op, replica, results, inputs):

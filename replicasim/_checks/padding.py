@@ -6,7 +6,7 @@ run time, and a result that is the same for all of them is taken not to depend o
 
 import math
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from enum import Enum
 
 import numpy as np
@@ -14,7 +14,6 @@ import numpy as np
 from replicasim._arrays import Array
 from replicasim._checks.finding import Finding, finding
 from replicasim._checks.probe import probe
-from replicasim._checks.shards import Part, spread
 from replicasim._compiler.program import Step
 from replicasim._compiler.storage import View
 from replicasim._compiler.versions import Version, Versions
@@ -40,8 +39,38 @@ _SAMPLES = (np.array([1.5, 2.25, 4.0]), np.array([-1.5, -2.25, -4.0]))
 _SAMPLE_DEPTH = 4
 
 
+# A part's first version, and its length.
+Part = tuple[Version, int]
+
+
+def _spread(parts: Iterable[Part]) -> dict[Version, Part]:
+    """The versions that are laid out like one of these parts, each with that part."""
+    reached = {part[0]: part for part in parts}
+    queue = deque(reached)
+    while queue:
+        version = queue.popleft()
+        part = reached[version]
+        for user in version.users:
+            if user not in reached and _keeps_places(user, version, part[1]):
+                reached[user] = part
+                queue.append(user)
+    return reached
+
+
+def _keeps_places(user: Version, source: Version, length: int) -> bool:
+    if user.step is None or user.view is None:
+        return user.branch is None or source is not user.inputs[-1]
+    op, spec = user.step.op, user.view.spec
+    if isinstance(op, RemoteTransfer):
+        return source is user.inputs[0]
+    if not (op.elementwise or isinstance(op, AllReduce) or spec.meta_shape):
+        return False
+    reads = (view for view, given in zip(user.reads, user.inputs, strict=False) if given is source)
+    return spec.nelms == length and any(view.spec.nelms == length for view in reads)
+
+
 def padded_reductions(versions: Versions) -> Iterator[Finding]:
-    padded = spread(filter(None, map(_padded_part, versions.all)), stops_at=lambda view: False)
+    padded = _spread(filter(None, map(_padded_part, versions.all)))
     reductions = [version for version in versions.all if padded and _reduces(version, padded)]
     if not reductions:
         return
@@ -54,19 +83,13 @@ def padded_reductions(versions: Versions) -> Iterator[Finding]:
 def _padded_part(version: Version) -> Part | None:
     if (slot := version.variable) and slot.reorder:
         length, shards, whole = slot.view.spec.nelms, slot.reorder.shards, slot.spec.nelms
-    elif version.step and version.view and _cuts_shard(version.step):
+    elif version.step and version.view and version.step.op.cuts_shard:
         assert isinstance(version.step.op, Grouped)
         length, shards = version.view.spec.nelms, version.step.op.grouping.size
         whole = math.prod(version.view.spec.meta_shape)
     else:
         return None
     return (version, length) if length * shards > whole else None
-
-
-def _cuts_shard(step: Step) -> bool:
-    op = step.op
-    grouped = isinstance(op, Grouped) and not isinstance(op, AllReduce)
-    return grouped and bool(step.outputs[0].spec.meta_shape)
 
 
 def _reduces(version: Version, padded: dict[Version, Part]) -> bool:
@@ -116,7 +139,7 @@ class _Padding:
             return _fill_of(data) if data is not None and data.size == 1 else _Fill.VARIES
 
         given = tuple(self._fills[source] for _, source in _operands(version))
-        if _cuts_shard(step):
+        if step.op.cuts_shard:
             return 0
         if isinstance(step.op, AllReduce):
             return 0 if given == (0,) else _Fill.VARIES

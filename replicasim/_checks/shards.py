@@ -1,52 +1,44 @@
-"""Following a member's part of a tensor through the ops that keep its elements in place."""
+"""Plain slices that meet shards, whose elements are in another order."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 
 from replicasim._checks.finding import Finding, finding
-from replicasim._compiler.storage import View
+from replicasim._compiler.element_order import Order, Origin, marks, order_of
+from replicasim._compiler.order_flow import OrderFlow
+from replicasim._compiler.program import walk
 from replicasim._compiler.versions import Version, Versions
 from replicasim.ops._remote import RemoteTransfer
 from replicasim.ops.collectives._gather import OwnSlice
-from replicasim.ops.collectives._reduce import AllReduce, ReduceScatter
-
-# A part's first version, and its length.
-Part = tuple[Version, int]
+from replicasim.ops.collectives._reduce import ReduceScatter
 
 
-def spread(parts: Iterable[Part], stops_at: Callable[[View], bool]) -> dict[Version, Part]:
-    """The versions that are laid out like one of these parts, each with that part."""
-    reached = {part[0]: part for part in parts}
-    queue = deque(reached)
-    while queue:
-        version = queue.popleft()
-        part = reached[version]
-        for user in version.users:
-            stops = user.view is not None and stops_at(user.view)
-            if user not in reached and not stops and _keeps_places(user, version, part[1]):
-                reached[user] = part
-                queue.append(user)
-    return reached
+class _PlainSlices(OrderFlow):
+    """Where the members' plain slices of tensors get to, before they meet a shard."""
 
+    def __init__(self, versions: Versions, cuts: dict[Version, Origin]) -> None:
+        self._cuts = cuts
+        super().__init__(versions)
 
-def _keeps_places(user: Version, source: Version, length: int) -> bool:
-    if user.step is None or user.view is None:
-        return user.branch is None or source is not user.inputs[-1]
-    op, spec = user.step.op, user.view.spec
-    if isinstance(op, RemoteTransfer):
-        return source is user.inputs[0]
-    if not (op.elementwise or isinstance(op, AllReduce) or spec.meta_shape):
-        return False
-    reads = (view for view, given in zip(user.reads, user.inputs, strict=False) if given is source)
-    return spec.nelms == length and any(view.spec.nelms == length for view in reads)
+    def stored(self, version: Version) -> Order:
+        if version in self._cuts:
+            return order_of(self._cuts[version])
+        return () if version.view and version.view.spec.meta_shape else super().stored(version)
 
 
 def mixed_orders(versions: Versions) -> Iterator[Finding]:
-    cuts = [(v, v.view.spec.nelms) for v in versions.all if v.view and _is_plain_cut(v)]
-    plain = spread(cuts, stops_at=lambda view: bool(view.spec.meta_shape))
-    for version in versions.all if plain else ():
+    cuts = {
+        v: Origin(v.view.name, v.step.source, (), v.view.spec.nelms)
+        for v in versions.all
+        if v.step and v.view and _is_plain_cut(v)
+    }
+    views = (view for step in walk(versions.program.steps) for view in step.inputs + step.outputs)
+    if not cuts or not any(view.spec.meta_shape for view in views):
+        return
+    plain = _PlainSlices(versions, cuts)
+    steps = {origin: version.step for version, origin in cuts.items()}
+    for version in versions.all:
         step = version.step
-        if step is None or version.view is None or version in plain:
+        if step is None or version.view is None:
             continue
         # An op that only moves data, such as concat, pairs no elements unless it writes a shard.
         operands = step.outputs if step.op.moves_data else step.inputs + step.outputs
@@ -54,9 +46,10 @@ def mixed_orders(versions: Versions) -> Iterator[Finding]:
             operands = () if step.op.moves_data else step.inputs
         shards = {view.spec.nelms: view for view in reversed(operands) if view.spec.meta_shape}
         for view, given in zip(version.reads, version.inputs, strict=False):
-            length = view.spec.nelms
-            if given in plain and not view.spec.meta_shape and length > 1 and length in shards:
-                cut = plain[given][0].step
+            if (length := view.spec.nelms) not in shards or view.spec.meta_shape:
+                continue
+            if mark := next((m for m in marks(plain.read(view, given, step)) if not m.loss), None):
+                cut = steps[mark.origins[0]]
                 assert cut
                 remedy = (
                     "Cut it with ops.collectives.replica_sharded_slice instead."

@@ -23,7 +23,6 @@ from replicasim._tiles import (
 )
 from replicasim.ops._remote import RemoteLoad
 from replicasim.ops._slicing import Concat, Slice
-from replicasim.ops.collectives._gather import AllGather
 from replicasim.ops.collectives._reduce import AllReduce
 
 # An input, and the mapping that is wanted for it.
@@ -33,10 +32,6 @@ Request = tuple[View, TileMapping]
 def keeps_positions(op: Op) -> bool:
     """Whether each element of a result is made where the inputs' matching elements are."""
     return op.elementwise or isinstance(op, AllReduce)
-
-
-def gathers_shards(op: Op) -> bool:
-    return isinstance(op, AllGather) and op.output_shape == "meta_shape"
 
 
 def itemsize(spec: TensorSpec) -> int:
@@ -64,7 +59,7 @@ class Layouts:
         for step in steps:
             for view in step.inputs:
                 self._create(view.buffer, wishes.get(view.buffer))
-            arrives = not step.inputs or isinstance(step.op, RemoteLoad) or gathers_shards(step.op)
+            arrives = not step.inputs or isinstance(step.op, RemoteLoad) or step.op.joins_shards
             for view in step.outputs:
                 if not self._has(view.buffer) and (followed := _followed_inputs(step, view)):
                     self._origins[view.buffer] = step.op, followed

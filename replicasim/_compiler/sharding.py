@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from replicasim._arrays import Shape
 from replicasim._compiler.bundle import Bundle
+from replicasim._compiler.element_order import Origin
 from replicasim._compiler.inline import Inlined
 from replicasim._compiler.layouts import Layouts, itemsize
 from replicasim._compiler.program import Program, Step, VariableSlot, walk
@@ -19,7 +20,7 @@ from replicasim._ir.remote_buffer import RemoteBuffer
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import Variable
 from replicasim._source import Source
-from replicasim._tiles import SMALL_TENSOR, Reorder, TileMapping, linear
+from replicasim._tiles import SMALL_TENSOR, PlainOrder, Reorder, TileMapping, linear
 from replicasim._words import counted
 from replicasim.errors import ProgramError
 from replicasim.ops._remote import RemoteTransfer
@@ -67,31 +68,40 @@ def assign_reorders(ir: Ir, written: Inlined) -> tuple[Inlined, Bundle]:
 
     tracer, layouts = ShardTracer(program), Layouts(program)
     groups = {}
+    by_kind: dict[Hashable, Reorder] = {}
     for key, members in _members(ir, program, sharded, tracer).items():
         if (shards := _shard_count(members.uses)) is None:
             continue
-        group = groups[key] = bundle.add(_reorder(members, shards, layouts))
+        reorder = _reorder(members, shards, layouts)
+        # A collective hides which shards its result will meet, so all of the kind must line up.
+        if key.kind in tracer.exchanged_without_meta_shape:
+            reorder = PlainOrder(reorder.mapping, shards)
+        elif key.kind in tracer.exchanged_as_shards or key.length == 1:
+            reorder = by_kind.setdefault((key.kind, shards), reorder)
+        group = groups[key] = bundle.add(reorder)
         group.buffers.update(view.buffer for view in members.views if view.is_whole)
         for number in members.remote_buffers:
             bundle.associate_remote_buffer(number, group)
+    if tracer.faults:
+        raise tracer.faults[0]
 
     def filled_slot(slot: VariableSlot) -> VariableSlot:
         if slot.name not in sharded:
             return slot
-        group = groups[tracer.group_of(slot.view)]
+        group = groups[tracer.group(slot.view)]
         bundle.associate(sharded[slot.name].id, group)
         return replace(slot, reorder=group.reorder)
 
     def filled(step: Step) -> Step:
         if not (sides := whole_and_shard(step)):
             return step
-        reorder = groups[tracer.group_of(sides[1])].reorder
+        reorder = groups[tracer.group(sides[1])].reorder
         return replace(step, op=replace(step.op, reorder=reorder))  # type: ignore[type-var]
 
     variables = tuple(map(filled_slot, program.variables))
     for t, value in written.tensors.items():
-        if isinstance(value, View) and (key := tracer.group_of(value)) in groups:
-            bundle.associate(t.id, groups[key])
+        if isinstance(value, View) and (origin := tracer.group_of(value)) in groups:
+            bundle.associate(t.id, groups[origin])
     program = replace(program.with_steps(filled), variables=variables)
     return written._replace(program=program), bundle
 
@@ -109,11 +119,11 @@ def mapping_of(t: Tensor, written: Inlined, bundle: Bundle, layouts: Layouts) ->
 
 def _members(
     ir: Ir, program: Program, sharded: dict[str, Variable], tracer: ShardTracer
-) -> dict[Hashable, _Members]:
-    found: defaultdict[Hashable, _Members] = defaultdict(_Members)
+) -> dict[Origin, _Members]:
+    found: defaultdict[Origin, _Members] = defaultdict(_Members)
     for slot in program.variables:
         if (variable := sharded.get(slot.name)) is not None:
-            members = found[tracer.group_of(slot.view)]
+            members = found[tracer.group(slot.view)]
             members.views.append(slot.view)
             if variable._remote:
                 members.add_remote_buffer(variable._remote[0])
@@ -126,7 +136,7 @@ def _members(
         op = step.op
         if sides := whole_and_shard(step):
             assert isinstance(op, Grouped)
-            members, spec = found[tracer.group_of(sides[1])], sides[1].spec
+            members, spec = found[tracer.group(sides[1])], sides[1].spec
             members.wholes.append(sides[0])
             what, grouping = f"{op.label} of '{step.inputs[0].name}'", op.grouping
             use = _Use(what, step.source, spec.meta_shape, spec.nelms, grouping.size, grouping)

@@ -41,6 +41,8 @@ class Version:
     variable: VariableSlot | None = None
     # The branch whose two sides it joins. The condition is then its last input.
     branch: Step | None = None
+    # It joins a step's write to a part of the storage with what was there before, in that order.
+    patches: bool = False
     users: list[Version] = field(default_factory=list)
 
     def add_input(self, source: Version) -> None:
@@ -131,6 +133,7 @@ class Versions:
             replaces = math.prod(view.window.shape) == buffer.spec.nelms
         for cell in self._cells(view):
             state[cell] = version if replaces else self._new([version, state.get(cell, self.blank)])
+            state[cell].patches = not replaces
 
     def _block(self, block: Block, state: State) -> State:
         for step in block:

@@ -13,6 +13,7 @@ import numpy as np
 
 from replicasim._arrays import Array, Call, Shape
 from replicasim._ir.cost import Cost, copy, sweep
+from replicasim._ir.routes import Route, aligned, unaligned
 from replicasim._ir.spec import TensorSpec
 from replicasim._tiles import Target, TileMapping
 from replicasim.errors import ProgramError
@@ -137,6 +138,27 @@ class Op:
         """
         one = sweep(*operands) if self.elementwise else sum(map(sweep, operands), Cost())
         return one * 3 if type(self).bind is Op.bind else one
+
+    def routes(
+        self, out: TensorSpec, inputs: Sequence[TensorSpec], constants: Sequence[Array | None]
+    ) -> Sequence[Route]:
+        """How each input's elements reach a result. `constants` has the values that are known."""
+        return [
+            aligned(out, x)
+            if self.elementwise or (out.meta_shape and x.shape == out.shape)
+            else unaligned(x)
+            for x in inputs
+        ]
+
+    @property
+    def cuts_shard(self) -> bool:
+        """Whether its result is a shard of its input, in the order of a `reorder` attribute."""
+        return False
+
+    @property
+    def joins_shards(self) -> bool:
+        """Whether it puts its input's shards together, in the order of a `reorder` attribute."""
+        return False
 
     def with_input_scaled(self, index: int, scale: float) -> Op | None:
         """The op that acts as if one input were multiplied by a power of two, if that is free."""

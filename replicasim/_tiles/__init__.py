@@ -13,13 +13,14 @@ Results are cached by shape, so asking again for each op of a long program is ch
 from replicasim._tiles.cover import SMALL_TENSOR
 from replicasim._tiles.layouts import FLOOR_BYTES, blocks, columns, from_intervals, linear
 from replicasim._tiles.mapping import TileMapping, concatenate, elements_moved
-from replicasim._tiles.reorder import Reorder
+from replicasim._tiles.reorder import PlainOrder, Reorder
 from replicasim._tiles.target import Target
 from replicasim._tiles.unwinding import undo_slice, undo_transpose
 
 __all__ = [
     "FLOOR_BYTES",
     "SMALL_TENSOR",
+    "PlainOrder",
     "Reorder",
     "Target",
     "TileMapping",

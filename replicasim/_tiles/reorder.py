@@ -157,6 +157,25 @@ class Reorder:
             position += len(indices)
 
 
+class PlainOrder(Reorder):
+    """No reorder: the shards are consecutive slices, as those of a plain reduce-scatter are."""
+
+    @property
+    def is_strided(self) -> bool:
+        return True
+
+    def elements(self, member: int) -> int:
+        size = super().elements(0)
+        return min(size, max(0, prod(self.mapping.shape) - member * size))
+
+    def moves(self) -> tuple[int, int]:
+        return 1, 1
+
+    def _bind_moves(self, flat: Array, shards: dict[int, Array], undo: bool) -> list[Call]:
+        pairs = ((flat[k * self.shard_size :][: len(shard)], shard) for k, shard in shards.items())
+        return [partial(np.copyto, a, b) if undo else partial(np.copyto, b, a) for a, b in pairs]
+
+
 @lru_cache(maxsize=256)
 def _shard_mapping(reorder: Reorder) -> TileMapping:
     positions = [0, *np.cumsum(reorder.mapping.elements_per_tile()).tolist()]

@@ -14,6 +14,7 @@ from replicasim._ir.ir import Ir
 from replicasim._ir.node import add_node, check_tensors, numbered
 from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
+from replicasim._ir.routes import Route, aligned, unaligned
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._words import counted
@@ -114,6 +115,11 @@ class Custom(Op):
                     f"grad returned {found} for input {index}, which needs a tensor of {t.spec}."
                 )
         return gradients
+
+    def routes(
+        self, out: TensorSpec, inputs: Sequence[TensorSpec], constants: Sequence[Array | None]
+    ) -> Sequence[Route]:
+        return [aligned(out, x) if self.elementwise else unaligned(x, "opaque") for x in inputs]
 
 
 class ElementwiseCustom(Custom):

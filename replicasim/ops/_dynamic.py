@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -14,6 +14,7 @@ from replicasim._ir.cost import Cost
 from replicasim._ir.node import apply, apply_in_place, check_tensors, op_error
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
+from replicasim._ir.routes import Route, aligned, unaligned
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import constant
@@ -75,6 +76,17 @@ class _Windowed(Op):
 
         return parts
 
+    def _slices(self, shape: Shape, index: Array) -> tuple[slice, ...] | None:
+        """The window at a known index, unless it wraps round."""
+        key = [slice(None)] * len(shape)
+        for axis, start, size in zip(
+            self.axes, index.reshape(-1).tolist(), self.sizes, strict=True
+        ):
+            (key[axis], _), *wrapped = _runs(start, size, shape[axis])
+            if wrapped:
+                return None
+        return tuple(key)
+
 
 class DynamicSlice(_Windowed):
     def infer(self, t: TensorSpec, index: TensorSpec) -> TensorSpec:
@@ -95,6 +107,15 @@ class DynamicSlice(_Windowed):
     def grad(self, g: Tensor, y: Tensor, t: Tensor, index: Tensor) -> tuple[Tensor, None]:
         op = DynamicUpdate(self.axes, self.sizes)
         return apply(op, t=_zeros_like(t), index=index, t_update=g), None
+
+    def routes(
+        self, out: TensorSpec, inputs: Sequence[TensorSpec], constants: Sequence[Array | None]
+    ) -> Sequence[Route]:
+        t, index = inputs
+        if (known := constants[1]) is None:
+            return [aligned(out, t, self.axes, "opaque"), unaligned(index)]
+        taken = self._slices(t.shape, known)
+        return [aligned(out, t, () if taken else self.axes)._replace(taken=taken), unaligned(index)]
 
 
 class DynamicUpdate(_Windowed):
@@ -121,6 +142,17 @@ class DynamicUpdate(_Windowed):
         rest = apply(self, t=g, index=index, t_update=_zeros_like(update))
         window = apply(DynamicSlice(self.axes, self.sizes), t=g, index=index)
         return rest, None, reshaped(window, update.shape)
+
+    def routes(
+        self, out: TensorSpec, inputs: Sequence[TensorSpec], constants: Sequence[Array | None]
+    ) -> Sequence[Route]:
+        t, index, update = inputs
+        if (known := constants[1]) is None:
+            route = aligned(out, update, self.axes, "opaque")
+        else:
+            filled = self._slices(t.shape, known)
+            route = aligned(out, update, () if filled else self.axes)._replace(filled=filled)
+        return [aligned(out, t), unaligned(index), route]
 
 
 def _zeros_like(t: Tensor) -> Tensor:

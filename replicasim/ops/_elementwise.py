@@ -1,6 +1,6 @@
 """What elementwise ops share: broadcasting, and its gradient."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ from replicasim._ir.cost import Cost
 from replicasim._ir.node import apply
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
+from replicasim._ir.routes import Route, aligned
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim.errors import ProgramError
@@ -123,6 +124,12 @@ class SumTo(Op):
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return broadcast_to(g, x.shape)
+
+    def routes(
+        self, out: TensorSpec, inputs: Sequence[TensorSpec], constants: Sequence[Array | None]
+    ) -> Sequence[Route]:
+        summed = [axis for axis, extent in enumerate(self.shape) if extent == 1]
+        return [aligned(out, inputs[0], summed, "reduced")]
 
 
 def broadcast_to(t: Tensor, shape: Shape) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -13,6 +13,7 @@ from replicasim._ir.cost import Cost
 from replicasim._ir.node import apply, check_tensor_ipu_and_tile_set, check_tensors, op_error
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
+from replicasim._ir.routes import Route
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import HostBacked
@@ -112,6 +113,14 @@ class Gather(Op):
 
     def grad(self, g: Tensor, y: Tensor, table: Tensor, indices: Tensor) -> tuple[Tensor, None]:
         return apply(GatherGrad(self.axis, table.shape), g=g, indices=indices), None
+
+    def routes(
+        self, out: TensorSpec, inputs: Sequence[TensorSpec], constants: Sequence[Array | None]
+    ) -> Sequence[Route]:
+        _, indices = inputs
+        after = range(self.axis + indices.rank, out.rank)
+        looked_up = Route(tuple(range(self.axis, self.axis + indices.rank)))
+        return [Route((*range(self.axis), None, *after)), looked_up]
 
 
 class GatherGrad(Op):

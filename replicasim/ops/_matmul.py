@@ -10,6 +10,7 @@ from replicasim._ir.cost import Cost
 from replicasim._ir.node import apply, check_tensors
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
+from replicasim._ir.routes import Route
 from replicasim._ir.spec import TensorSpec, as_dtype
 from replicasim._ir.tensor import Tensor
 from replicasim._tiles import Target, TileMapping, blocks
@@ -77,6 +78,15 @@ class Matmul(Op):
         of_lhs = apply(MatmulGrad(lhs.dtype), lhs=g, rhs=_swapped(b))
         of_rhs = apply(MatmulGrad(rhs.dtype), lhs=_swapped(a), rhs=g)
         return reshaped(sum_to(of_lhs, left), lhs.shape), reshaped(sum_to(of_rhs, right), rhs.shape)
+
+    def routes(
+        self, out: TensorSpec, inputs: Sequence[TensorSpec], constants: Sequence[Array | None]
+    ) -> Sequence[Route]:
+        lhs, rhs = inputs
+        batch = out.rank - (lhs.rank > 1) - (rhs.rank > 1)
+        left = (*range(batch + 2 - lhs.rank, batch), batch) if lhs.rank > 1 else ()
+        right = (*range(batch + 2 - rhs.rank, batch), None, out.rank - 1)
+        return [Route((*left, None)), Route(right if rhs.rank > 1 else (None,))]
 
 
 class MatmulGrad(Matmul):

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import ClassVar
 
@@ -15,6 +15,7 @@ from replicasim._ir.cost import Cost
 from replicasim._ir.node import add_node, apply, check_tensors
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
+from replicasim._ir.routes import Route, aligned
 from replicasim._ir.spec import TensorSpec, as_shape
 from replicasim._ir.tensor import Tensor
 from replicasim.errors import ProgramError
@@ -120,6 +121,11 @@ class Dropout(Random):
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor, seed: Tensor) -> tuple[Tensor, None]:
         return apply(self, g=g, seed=seed), None
+
+    def routes(
+        self, out: TensorSpec, inputs: Sequence[TensorSpec], constants: Sequence[Array | None]
+    ) -> Sequence[Route]:
+        return [aligned(out, x) for x in inputs]
 
 
 class ShapedDropout(Dropout):

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -15,6 +15,7 @@ from replicasim._ir.cost import Cost
 from replicasim._ir.node import apply, check_tensors, op_error
 from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
+from replicasim._ir.routes import Route
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim.errors import ProgramError
@@ -65,6 +66,14 @@ class Reduction(Op):
     def cost(self, *operands: TensorSpec) -> Cost:
         out, x = operands[0], operands[-1]
         return cost.reduction(out, x, along_rows=x.rank - 1 in self.axes)
+
+    def routes(
+        self, out: TensorSpec, inputs: Sequence[TensorSpec], constants: Sequence[Array | None]
+    ) -> Sequence[Route]:
+        (x,) = inputs
+        kept = [axis for axis in range(x.rank) if self.keepdims or axis not in self.axes]
+        axes = (None if axis in self.axes else kept.index(axis) for axis in range(x.rank))
+        return [Route(tuple(axes), "reduced")]
 
 
 class Sum(Reduction):

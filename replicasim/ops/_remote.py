@@ -1,7 +1,7 @@
 """Transfers between a replica's tiles and its remote buffers."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from replicasim._ir.node import Node, add_node, apply, check_tensors
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.remote_buffer import RemoteBuffer
 from replicasim._ir.replica import Replica
+from replicasim._ir.routes import Route, aligned
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim.errors import ProgramError, RunError
@@ -49,6 +50,11 @@ class RemoteTransfer(Op):
 
     def _no_entry(self, offset: int, entries: int) -> str:
         return f"offset {offset} is outside the {entries} entries of buffer {self.buffer_id}."
+
+    def routes(
+        self, out: TensorSpec, inputs: Sequence[TensorSpec], constants: Sequence[Array | None]
+    ) -> Sequence[Route]:
+        return [aligned(out, x, others="opaque") for x in inputs]
 
 
 class RemoteLoad(RemoteTransfer):
@@ -132,7 +138,8 @@ def remote_load_(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -
     remote_buffer.validate_tensor_matches_buffer(t)
     op = RemoteLoadInPlace(*address, remote_buffer._spec)
     (result,) = _transfer(op, t, inputs, in_place=True).outputs
-    t._spec = result.spec
+    if not t.meta_shape:
+        t._spec = result.spec
     return result
 
 

@@ -21,7 +21,7 @@ Reduction = Literal["sum", "min", "max", "none"]
 _COMBINE: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
 
-class _Routes(NamedTuple):
+class _Destinations(NamedTuple):
     """Where the elements with an index in range come from and go to, as NumPy indices."""
 
     sources: tuple[Array, ...]
@@ -70,13 +70,13 @@ class ScatterReduce(Op):
         if any(map(operator.gt, _with_extent(sent, self.axis, 0), result.shape)):
             raise ProgramError(f"the indices exceed the result on an axis other than {self.axis}.")
 
-    def routes(self, data: Array, indices: Array, result: Array) -> _Routes:
+    def destinations(self, data: Array, indices: Array, result: Array) -> _Destinations:
         if self.broadcasts and indices.shape != data.shape:
             along_axis = indices.reshape(_with_extent((1,) * data.ndim, self.axis, indices.size))
             indices = np.broadcast_to(along_axis, data.shape)
         sources = np.nonzero((indices >= 0) & (indices < result.shape[self.axis]))
         targets = (*sources[: self.axis], indices[sources], *sources[self.axis + 1 :])
-        return _Routes(sources, targets)
+        return _Destinations(sources, targets)
 
     def compute(self, data: Array, indices: Array, *initial: Array, **_: Any) -> Array:
         if self.extent is None:
@@ -84,7 +84,7 @@ class ScatterReduce(Op):
         else:
             sent = data.shape if self.broadcasts else indices.shape
             result = np.zeros(_with_extent(sent, self.axis, self.extent), data.dtype)
-        sources, targets = self.routes(data, indices, result)
+        sources, targets = self.destinations(data, indices, result)
         if not len(sources[0]):
             return result
         flat, values = result.reshape(-1), data[sources]
@@ -126,7 +126,7 @@ class ScatterReduceGrad(FusedGradient):
 
     def compute(self, g: Array, indices: Array, *compared: Array, **_: Any) -> tuple[Array, Array]:
         of_data, of_initial = np.zeros(self.shape, g.dtype), g.copy()
-        sources, targets = self.forward.routes(of_data, indices, g)
+        sources, targets = self.forward.destinations(of_data, indices, g)
         arriving = g[targets]
         if self.forward.reduction == "none":
             of_initial[targets] = 0

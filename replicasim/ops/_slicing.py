@@ -15,6 +15,7 @@ from replicasim._ir.cost import Cost
 from replicasim._ir.node import add_node, apply, check_tensors, derived_name, numbered, op_error
 from replicasim._ir.op import Op, V, ViewOp, bind_copy
 from replicasim._ir.replica import Replica
+from replicasim._ir.routes import Route, aligned
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim.errors import ProgramError
@@ -73,6 +74,11 @@ class SliceGrad(Op):
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(self.window, g=g)
 
+    def routes(
+        self, out: TensorSpec, inputs: Sequence[TensorSpec], constants: Sequence[Array | None]
+    ) -> Sequence[Route]:
+        return [aligned(out, inputs[0])._replace(filled=self.window.slices)]
+
 
 class Concat(Op):
     axis: int
@@ -99,6 +105,12 @@ class Concat(Op):
 
     def grad(self, g: Tensor, y: Tensor, *parts: Tensor) -> list[Tensor]:
         return [apply(window, g=g) for window in self.windows([part.shape for part in parts])]
+
+    def routes(
+        self, out: TensorSpec, inputs: Sequence[TensorSpec], constants: Sequence[Array | None]
+    ) -> Sequence[Route]:
+        windows = self.windows([x.shape for x in inputs])
+        return [Route(tuple(range(out.rank)), filled=window.slices) for window in windows]
 
 
 def _slice(t: Tensor, bounds: dict[str, Any], in_place: bool) -> Tensor:

@@ -1,6 +1,6 @@
 """The ops behind `var_updates`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import ClassVar
 
@@ -11,6 +11,7 @@ from replicasim._ir import cost
 from replicasim._ir.cost import Cost
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
+from replicasim._ir.routes import Route, aligned, unaligned
 from replicasim._ir.spec import TensorSpec
 from replicasim.errors import ProgramError
 from replicasim.ops._elementwise import Real, broadcast_shape
@@ -145,6 +146,13 @@ class SparseAccumulate(Update):
 
     def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
         return Cost(calls=20, elements=10 * inputs[1].nelms)
+
+    def routes(
+        self, out: TensorSpec, inputs: Sequence[TensorSpec], constants: Sequence[Array | None]
+    ) -> Sequence[Route]:
+        t, _, indices, *factors = inputs
+        axes = (*range(self.axis), *[None] * indices.rank, *range(self.axis + 1, t.rank))
+        return [aligned(out, t), Route(axes), *map(unaligned, (indices, *factors))]
 
 
 class CountStep(Real):

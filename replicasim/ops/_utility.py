@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from replicasim._ir.locations import Placement
 from replicasim._ir.node import add_node, apply, apply_in_place, check_tensors, derived_name
 from replicasim._ir.op import Op, ViewOp, bind_copy
 from replicasim._ir.replica import Replica
+from replicasim._ir.routes import Route, aligned
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 
@@ -105,6 +106,11 @@ class PrintTensor(Op):
             return g
         title = f"{self.title}_gradient"
         return apply(replace(self, title=title, print_self=True, print_gradient=False), g=g)
+
+    def routes(
+        self, out: TensorSpec, inputs: Sequence[TensorSpec], constants: Sequence[Array | None]
+    ) -> Sequence[Route]:
+        return [aligned(out, x) for x in inputs]
 
 
 def init(

@@ -10,6 +10,7 @@ from replicasim._compiler.options import Options
 from replicasim._compiler.pipeline import compile_ir
 from replicasim._compiler.program import walk
 from tests.random_programs import REDUCTIONS, generate
+from tests.random_shards import DETOURS
 from tests.reference import Reference
 
 SETTINGS = {
@@ -22,14 +23,14 @@ SEEDS = {1: range(60), 2: range(60, 75), 3: range(75, 90), 4: range(90, 105), 6:
 
 
 def check(seed, replicas, settings=SETTINGS):
-    program = generate(seed, replicas)
+    program = generate(seed, replicas, shards=True)
     reference = Reference(program.ir)
     expected = [reference.run(inputs) for inputs in program.runs]
     for name, options in settings.items():
         where = f"seed {seed}, {replicas} replicas, {name}"
-        options = Options(**options, reproducible=program.has_floats)
+        options = Options(**options, reproducible=program.has_floats, target=rs.Target(tiles=5))
         # A session changes its variables' host data, so each needs a program of its own.
-        fresh = generate(seed, replicas)
+        fresh = generate(seed, replicas, shards=True)
         with rs.Session(fresh.ir, options=options) as session:
             for inputs, wanted in zip(fresh.runs, expected, strict=True):
                 outputs = session.create_host_outputs()
@@ -65,7 +66,11 @@ def test_results_are_the_references(replicas):
 
 @pytest.fixture(scope="module")
 def replicated_programs():
-    return [generate(seed, replicas) for replicas in (2, 3, 4, 6) for seed in SEEDS[replicas]]
+    return [
+        generate(seed, replicas, shards=True)
+        for replicas in (2, 3, 4, 6)
+        for seed in SEEDS[replicas]
+    ]
 
 
 def test_the_programs_reach_every_feature(replicated_programs):
@@ -80,6 +85,8 @@ def test_the_programs_reach_every_feature(replicated_programs):
         *("call", "call by reference", "loop", "loop by reference", "loop of no iterations"),
         *("divergent branch", "branch on an equal condition", "collective in a branch"),
         *("remote_load", "remote_load_", "remote_store", "remote offset tensor"),
+        *("scaled_add", "update by a mean", "remote shard", "shard slice", "fused shard update"),
+        *(f"shards through {detour.__name__}" for detour in DETOURS),
     }
 
 

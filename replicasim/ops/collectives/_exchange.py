@@ -15,6 +15,7 @@ from replicasim._ir.grouping import Grouping, ReplicaGrouping, plain_grouping
 from replicasim._ir.ir import Ir
 from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica, pieces
+from replicasim._ir.routes import Route, unaligned
 from replicasim._ir.spec import TensorSpec
 from replicasim.dtypes import dtype
 from replicasim.errors import ProgramError
@@ -63,6 +64,11 @@ class Grouped(Op):
                 f"{ir.replication_factor}. Set the replication factor first."
             )
         return super().prepare(ir, *inputs)
+
+    def routes(
+        self, out: TensorSpec, inputs: Sequence[TensorSpec], constants: Sequence[Array | None]
+    ) -> Sequence[Route]:
+        return [unaligned(x, "exchanged") for x in inputs]
 
 
 class Exchange(Grouped):

@@ -133,6 +133,10 @@ class AllGather(Collective):
             return apply(ShardSlice(self.grouping), g=g)
         return reshaped(apply(OwnSlice(self.grouping, self.axis), g=g), x.shape)
 
+    @property
+    def joins_shards(self) -> bool:
+        return self.output_shape == "meta_shape"
+
 
 class OwnSlice(Grouped):
     axis: int
@@ -175,6 +179,10 @@ class ShardSlice(Grouped):
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return reshaped(apply(AllGather(self.grouping, "meta_shape"), g=g), x.shape)
+
+    @property
+    def cuts_shard(self) -> bool:
+        return True
 
 
 def replicated_all_gather(

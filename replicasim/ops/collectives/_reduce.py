@@ -14,6 +14,7 @@ from replicasim._ir.ir import Ir
 from replicasim._ir.node import apply, apply_in_place, check_tensors, derived_name
 from replicasim._ir.op import Op, ViewOp, bind_copy
 from replicasim._ir.replica import Replica
+from replicasim._ir.routes import Route, aligned
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._tiles import Reorder
@@ -151,6 +152,11 @@ class AllReduce(Reducing):
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor | None:
         return apply(self, g=g) if self.reduction in LINEAR else None
 
+    def routes(
+        self, out: TensorSpec, inputs: Sequence[TensorSpec], constants: Sequence[Array | None]
+    ) -> Sequence[Route]:
+        return [aligned(out, x) for x in inputs]
+
 
 class AllReduceOfPartials(AllReduce):
     """The all-reduce that ends a tensor-parallel block."""
@@ -244,6 +250,10 @@ class ReduceScatter(Reducing):
             g = g / self.grouping.size
         whole = apply(AllGather(self.grouping, "meta_shape" if self.makes_shard else "concat"), g=g)
         return reshaped(whole if whole.nelms == x.nelms else ops.slice(whole, 0, x.nelms), x.shape)
+
+    @property
+    def cuts_shard(self) -> bool:
+        return self.makes_shard
 
 
 def reduction_of(t: Tensor, op: CollectiveOps) -> Reduction:
