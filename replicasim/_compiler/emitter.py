@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 
+from replicasim._compiler.indirect import Indirect, Value
 from replicasim._compiler.program import Step
 from replicasim._compiler.storage import Buffer, Lifetime, View
 from replicasim._ir.locations import Placement
@@ -16,18 +16,8 @@ from replicasim.errors import ProgramError
 from replicasim.ops._shape import Reshape, Transpose
 from replicasim.ops._slicing import Concat
 
-
-@dataclass(frozen=True)
-class Indirect:
-    """A view that strides cannot express. It is gathered to be read and scattered when written."""
-
-    op: ViewOp | Concat
-    parts: tuple[Value, ...]
-    name: str
-    spec: TensorSpec
-
-
-Value = View | Indirect
+# Views that take a tensor apart and join it again multiply the ways to its storage.
+_MOST_PATHS = 100_000
 
 
 class Emitter:
@@ -61,53 +51,63 @@ class Emitter:
 
     def assign(self, target: Value, view: View) -> None:
         """Overwrite the storage behind `target` with the elements of `view`."""
+        if isinstance(target, Indirect) and target.depth > 2 and target.paths > _MOST_PATHS:
+            raise ProgramError(
+                f"it writes through nested views with over {_MOST_PATHS:,} parts, which is the "
+                "limit. Use ops.concat in place of some concat_."
+            )
         if target != view:
-            self._scatter(target, view, set())
+            self._scatter(target, view, set(), {})
 
     def read(self, value: Value) -> View:
         """A view with `value`'s elements as they are now; for an indirect one, of a copy."""
+        return self._gather(value, {})
+
+    def _gather(self, value: Value, gathered: dict[Indirect, View]) -> View:
         if isinstance(value, View):
             return value
-        parts = [self.read(part) for part in value.parts]
-        if isinstance(value.op, Concat):
-            joined = temporary(value.name, value.spec, parts[0].buffer.placement)
-            self.emit(value.op, parts, [joined])
-            return joined
-        return self._through(parts[0], value.op, value.name, value.spec)
+        if value not in gathered:
+            parts = [self._gather(part, gathered) for part in value.parts]
+            if isinstance(value.op, Concat):
+                gathered[value] = temporary(value.name, value.spec, parts[0].buffer.placement)
+                self.emit(value.op, parts, [gathered[value]])
+            else:
+                gathered[value] = self._through(parts[0], value.op, value.name, value.spec)
+        return gathered[value]
 
     def _through(self, view: View, op: ViewOp, name: str, spec: TensorSpec) -> View:
         return view.through(op, name, spec) or dense_view(self.copy(view), op, name, spec)
 
-    def _scatter(self, target: Value, view: View, written: set[View]) -> None:
+    def _scatter(
+        self, target: Value, view: View, written: set[View], gathered: dict[Indirect, View]
+    ) -> None:
         if not target.spec.nelms:
             return
         if isinstance(target, View):
             if target in written:
                 raise ProgramError("it writes through a concat_ that holds one tensor twice.")
             written.add(target)
+            # Other parts of a concat_ may read what this one writes.
+            gathered.clear()
             self.emit(Copy(), [view], [target])
             return
         op, parts = target.op, target.parts
         if isinstance(op, Concat):
             for window, part in zip(op.windows([p.spec.shape for p in parts]), parts, strict=True):
-                self._scatter(part, self._through(view, window, part.name, part.spec), written)
+                self._scatter(
+                    part, self._through(view, window, part.name, part.spec), written, gathered
+                )
             return
         (part,) = parts
         if isinstance(op, Reshape | Transpose):
             inverse = Reshape(part.spec.shape) if isinstance(op, Reshape) else Transpose(op.inverse)
-            self._scatter(part, self._through(view, inverse, part.name, part.spec), written)
+            self._scatter(
+                part, self._through(view, inverse, part.name, part.spec), written, gathered
+            )
         else:
-            # The elements around the target are read anew: another part of a concat_ may have
-            # just written them.
-            whole = self.copy(part)
+            whole = self.copy(self._gather(part, gathered))
             self.emit(Copy(), [view], [dense_view(whole, op, target.name, target.spec)])
-            self._scatter(part, whole, set())
-
-
-def is_constant(value: Value) -> bool:
-    if isinstance(value, View):
-        return value.buffer.lifetime is Lifetime.CONSTANT
-    return all(map(is_constant, value.parts))
+            self._scatter(part, whole, set(), gathered)
 
 
 def temporary(name: str, spec: TensorSpec, placement: Placement) -> View:
@@ -119,15 +119,3 @@ def dense_view(whole: View, op: ViewOp, name: str, spec: TensorSpec) -> View:
     view = whole.through(op, name, spec)
     assert view is not None
     return view
-
-
-def view_of(op: Op, parts: Sequence[Value], name: str, spec: TensorSpec) -> Value:
-    assert isinstance(op, ViewOp | Concat)
-    first = parts[0]
-    if isinstance(op, ViewOp) and isinstance(first, View):
-        return first.through(op, name, spec) or Indirect(op, (first,), name, spec)
-    return Indirect(op, tuple(parts), name, spec)
-
-
-def renamed(value: Value, name: str, spec: TensorSpec) -> Value:
-    return replace(value, name=name, spec=spec)

@@ -6,7 +6,8 @@ The copies state PopXL's value semantics in full. `copies.py` then removes those
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from replicasim._compiler.emitter import Emitter, Value, is_constant, renamed, temporary, view_of
+from replicasim._compiler.emitter import Emitter, temporary
+from replicasim._compiler.indirect import Value, is_constant, renamed, view_of
 from replicasim._compiler.options import Options
 from replicasim._compiler.program import Branch, Loop, Program, Step, StreamSlot, walk
 from replicasim._compiler.statics import Statics
@@ -14,6 +15,7 @@ from replicasim._compiler.storage import Buffer, Lifetime, View
 from replicasim._ir.graph import Graph
 from replicasim._ir.ir import Ir
 from replicasim._ir.locations import ExecutionContext
+from replicasim._ir.nesting import allow_depth
 from replicasim._ir.node import Node, op_error
 from replicasim._ir.op import Op, ViewOp
 from replicasim._ir.streams import DeviceToHostStream, HostToDeviceStream, Stream
@@ -96,6 +98,8 @@ class _Inliner(Emitter):
                 results = self._lower_op(node, op, inputs)
             elif self._open_graphs.intersection(op.graphs):
                 raise ProgramError("a graph cannot call itself.")
+            else:
+                allow_depth(len(self._open_graphs) + 1)
         except ProgramError as cause:
             raise op_error(node.op.label, cause, node.inputs, node.source) from None
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 
-from replicasim._compiler.emitter import Value
+from replicasim._compiler.indirect import Indirect, Value
 from replicasim._compiler.program import Program, Step, walk
 from replicasim._compiler.storage import Buffer, Lifetime, View
 from replicasim._ir.op import Op
@@ -50,6 +50,7 @@ class Layouts:
         # The step whose inputs decide a buffer's mapping. Following views can be slow, so that
         # waits until the mapping is asked for.
         self._origins: dict[Buffer, tuple[Op, Sequence[View]]] = {}
+        self._indirect: dict[Indirect, TileMapping] = {}
         self._next_tile: Counter[int] = Counter()
 
         steps = list(walk(program.steps))
@@ -68,13 +69,14 @@ class Layouts:
 
     def of(self, value: Value) -> TileMapping:
         """A tensor's mapping. A view whose exact one has no compact form counts as linear."""
-        if not isinstance(value, View):
+        if isinstance(value, View):
+            return _through(value, self.of_buffer(value.buffer)) or self._linear(value.spec)
+        if value not in self._indirect:
             parts = [self.of(part) for part in value.parts]
             op = value.op
             mapping = concatenate(parts, op.axis) if isinstance(op, Concat) else op.view(parts[0])
-        else:
-            mapping = _through(value, self.of_buffer(value.buffer))
-        return mapping or self._linear(value.spec)
+            self._indirect[value] = mapping or self._linear(value.spec)
+        return self._indirect[value]
 
     def of_buffer(self, buffer: Buffer) -> TileMapping:
         self._create(buffer, None)

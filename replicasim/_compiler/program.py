@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from replicasim._compiler.options import Options
 from replicasim._compiler.storage import Buffer, View
 from replicasim._ir.grouping import Grouping
+from replicasim._ir.nesting import allow_depth
 from replicasim._ir.op import Op
 from replicasim._ir.replica import MESSAGE_LIMIT
 from replicasim._ir.spec import TensorSpec
@@ -129,6 +130,17 @@ class Program:
     outputs: tuple[StreamSlot, ...]
     memory: Memory = field(default_factory=Memory)
     message_limit: int = MESSAGE_LIMIT
+
+    def __getstate__(self) -> tuple[list[Step], dict[str, object]]:
+        # Pickle recurses, but not into a step that it has met, so the innermost steps go first.
+        return [step for step in walk(self.steps) if step.blocks][::-1], vars(self)
+
+    def __setstate__(self, state: tuple[list[Step], dict[str, object]]) -> None:
+        depths: dict[Step, int] = {}
+        for step in state[0]:
+            depths[step] = 1 + max((depths.get(s, 0) for b in step.blocks for s in b), default=0)
+        allow_depth(max(depths.values(), default=0))
+        vars(self).update(state[1])
 
     @property
     def steps(self) -> Block:

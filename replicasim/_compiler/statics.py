@@ -1,6 +1,7 @@
 """The storage that exists before any op runs: variables, constants and remote buffers."""
 
-from replicasim._compiler.emitter import Value, dense_view
+from replicasim._compiler.emitter import dense_view
+from replicasim._compiler.indirect import Value
 from replicasim._compiler.program import VariableSlot
 from replicasim._compiler.storage import Buffer, Lifetime, View
 from replicasim._ir.ir import Ir

@@ -43,6 +43,8 @@ class Graph(Handle):
         self = object.__new__(cls)
         self._ir, self._name = ir, name
         self._nodes, self._inputs, self._outputs, self._callers = [], [], [], []
+        # How deeply calls, loops and branches nest inside it.
+        self._depth = 0
         self._tensors, self._hooks, self._by_ref_inputs = {}, {}, set()
         ir._graphs[name] = self
         return self

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from replicasim._ir.context import context
 from replicasim._ir.graph import Graph
 from replicasim._ir.locations import ExecutionContext, Placement
+from replicasim._ir.nesting import allow_depth
 from replicasim._ir.op import Op
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
@@ -69,6 +70,9 @@ def add_node(
     placement = placement or context._placement
     tensors = list(inputs.values())
     try:
+        for called in op.graphs:
+            allow_depth(called._depth + 1)
+            graph._depth = max(graph._depth, called._depth + 1)
         inferred = op.infer(*(t.spec for t in tensors))
     except ProgramError as cause:
         raise op_error(op.label, cause, tensors, source) from None
