@@ -20,7 +20,7 @@ from benchmarks.settings import Settings
 from replicasim._cli.estimate import built_for
 from replicasim._cli.inspecting import Inspection, Subject
 from replicasim._cli.script import Script
-from replicasim._estimate.calibration import calibrate, sample, typical
+from replicasim._cost.calibration import calibrate, sample, typical
 from replicasim._reports.estimate import estimate
 
 ROOT = Path(__file__).parents[1]

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks.turns import Request, Turn
-from replicasim._runtime.launcher import library, outside_job
+from replicasim._runtime.launch.launcher import library, outside_job
 
 ROOT = Path(__file__).parents[1]
 # The longest that a side may take to start or to finish a turn, and a command to run.

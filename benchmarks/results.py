@@ -10,8 +10,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from replicasim._runtime.launcher import library
-from replicasim._words import byte_size
+from replicasim._runtime.launch.launcher import library
+from replicasim._support.words import byte_size
 
 
 @dataclass(frozen=True)

@@ -8,27 +8,7 @@ if sys.platform == "win32":
         "https://learn.microsoft.com/windows/wsl/install"
     )
 
-from replicasim import (
-    compat,
-    context,
-    dtypes,
-    errors,
-    fp8_utils,
-    graph,
-    ir,
-    module,
-    ops,
-    random_seed,
-    replica_grouping,
-    session,
-    streams,
-    tensor,
-    testing,
-    transforms,
-    utils,
-)
-from replicasim._checks import Finding, check
-from replicasim._compiler.options import Options
+from replicasim import compat, dtypes, errors, ops, session, transforms
 from replicasim._ir.locations import (
     ExecutionContext,
     ReplicatedTensorSharding,
@@ -36,16 +16,32 @@ from replicasim._ir.locations import (
     TensorStorage,
     TileSet,
 )
+from replicasim._ir.module import Module
 from replicasim._ir.remote_variables import (
     remote_replica_sharded_variable,
     remote_variable,
     replica_sharded_buffer,
     replica_sharded_variable,
 )
-from replicasim._launch import available_replicas
-from replicasim._tile_mapping import tile_mapping
+from replicasim._program.options import Options
+from replicasim._reports.check import Finding, check
+from replicasim._reports.tile_mapping import tile_mapping
+from replicasim._runtime.launch.environment import available_replicas
 from replicasim._tiles import Target, TileMapping
-from replicasim.context import (
+from replicasim.compat._paths import (
+    context,
+    fp8_utils,
+    graph,
+    ir,
+    module,
+    random_seed,
+    replica_grouping,
+    streams,
+    tensor,
+    testing,
+    utils,
+)
+from replicasim.compat._paths.context import (
     gcg,
     get_current_graph,
     get_ir,
@@ -56,6 +52,26 @@ from replicasim.context import (
     io_tiles,
     ipu,
     name_scope,
+)
+from replicasim.compat._paths.graph import Graph
+from replicasim.compat._paths.ir import Ir
+from replicasim.compat._paths.random_seed import create_seeds
+from replicasim.compat._paths.remote_buffer import RemoteBuffer, remote_buffer
+from replicasim.compat._paths.replica_grouping import ReplicaGrouping
+from replicasim.compat._paths.streams import (
+    DeviceToHostStream,
+    HostToDeviceStream,
+    d2h_stream,
+    h2d_stream,
+)
+from replicasim.compat._paths.tensor import (
+    Tensor,
+    TensorByRef,
+    TensorSpec,
+    constant,
+    graph_input,
+    graph_output,
+    variable,
 )
 from replicasim.dtypes import (
     bool,
@@ -79,23 +95,7 @@ from replicasim.dtypes import (
     uint32,
     uint64,
 )
-from replicasim.graph import Graph
-from replicasim.ir import Ir
-from replicasim.module import Module
-from replicasim.random_seed import create_seeds
-from replicasim.remote_buffer import RemoteBuffer, remote_buffer
-from replicasim.replica_grouping import ReplicaGrouping
 from replicasim.session import Session
-from replicasim.streams import DeviceToHostStream, HostToDeviceStream, d2h_stream, h2d_stream
-from replicasim.tensor import (
-    Tensor,
-    TensorByRef,
-    TensorSpec,
-    constant,
-    graph_input,
-    graph_output,
-    variable,
-)
 
 __version__ = "0.1.0"
 

@@ -1,6 +1,6 @@
 """The exceptions that replicasim raises, besides Python's own."""
 
-from replicasim._source import Source, user_line
+from replicasim._support.source import Source, user_line
 
 __all__ = [
     "CorruptStateError",

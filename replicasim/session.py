@@ -7,20 +7,25 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
 
-from replicasim import _launch
-from replicasim._arrays import Array, Shape
-from replicasim._compiler.options import Options
-from replicasim._compiler.pipeline import Compiled, compile_ir
-from replicasim._host.attachment import Attachment
-from replicasim._host.streams import HostStreams
-from replicasim._host.variables import HostVariables, checked_data, host_value, set_host_copies
 from replicasim._ir import dot
 from replicasim._ir.ir import Ir
 from replicasim._ir.streams import DeviceToHostStream, HostToDeviceStream
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import Constant, Variable
-from replicasim._runtime.locks import lock_of
-from replicasim._runtime.start import check_launchable
+from replicasim._passes.pipeline import Compiled, compile_ir
+from replicasim._program.options import Options
+from replicasim._runtime.control.locks import lock_of
+from replicasim._runtime.host.attachment import Attachment
+from replicasim._runtime.host.streams import HostStreams
+from replicasim._runtime.host.variables import (
+    HostVariables,
+    checked_data,
+    host_value,
+    set_host_copies,
+)
+from replicasim._runtime.launch import environment
+from replicasim._runtime.launch.start import check_launchable
+from replicasim._support.arrays import Array, Shape
 
 __all__ = ["Session", "d2hStreamBufferMaps", "h2dStreamBufferMaps"]
 
@@ -49,7 +54,9 @@ def _compile(ir: Ir, options: Options | Mapping[str, Any] | None) -> Compiled:
     if not isinstance(ir, Ir):
         raise TypeError(f"Expected an Ir, not {ir!r}.")
     own = options if isinstance(options, Options) else Options(**(options or {}))
-    return compile_ir(ir, replace(own._switched(ir._settings), **_launch.command_line.overrides))
+    return compile_ir(
+        ir, replace(own._switched(ir._settings), **environment.command_line.overrides)
+    )
 
 
 class Session:

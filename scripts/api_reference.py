@@ -1,8 +1,6 @@
 """Write docs/api.md from the public signatures and docstrings: python scripts/api_reference.py"""
 
-import importlib
 import inspect
-import pkgutil
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 import replicasim
+from replicasim.compat import _modules
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 
@@ -29,42 +28,39 @@ A name that several modules export stands once, under its shortest path. An op w
 
 # The modules, or packages, that define each topic's functions and classes.
 TOPICS = {
-    "Programs and graphs": "_ir.ir _ir.graph module",
+    "Programs and graphs": "_ir.ir _ir.graph _ir.module",
     "Tensors": "_ir.tensor _ir.variables _ir.spec",
-    "Contexts": "_ir.context context",
-    "Sessions": "session _compiler _launch compat",
-    "Streams": "_ir.streams ops._host",
-    "Remote and sharded storage": "_ir.remote_buffer _ir.remote_variables ops._remote",
+    "Contexts": "_ir.context compat._paths.context",
+    "Streams": "_ir.streams ops._transfers.host",
+    "Remote and sharded storage": "_ir.remote_buffer _ir.remote_variables ops._transfers.remote",
+    "Sessions": "session _program _runtime compat",
     "Replica groups": "_ir.grouping",
     "Collectives": "ops.collectives",
-    "Calls, loops and branches": "ops.call ops._repeat ops.conditional",
+    "Calls, loops and branches": "ops._control",
     "Transforms": "transforms",
-    "Arithmetic": "ops._arithmetic ops._scaled ops._unary ops._matmul",
-    "Logic": "ops._logic",
-    "Reductions and sorting": "ops._reductions ops._row_reductions ops._sorting",
-    "Shapes and slices": "ops._shape ops._slicing",
-    "Indexing": "ops._gather ops._scatter ops._dynamic",
-    "Activations, norms and losses": (
-        "ops._activations ops._softmax ops._norms ops.negative_log_likelihood"
-    ),
-    "Images": "ops.conv ops._pooling ops._resampling ops._roi_align",
-    "Random numbers": "ops._random random_seed",
+    "Arithmetic": "ops._math",
+    "Logic": "ops._math.logic",
+    "Reductions and sorting": "ops._math.reductions ops._math.row_reductions ops._indexing.sorting",
+    "Shapes and slices": "ops._indexing.shape ops._indexing.slicing",
+    "Indexing": "ops._indexing",
+    "Activations, norms and losses": "ops._nn",
+    "Images": "ops._nn.conv ops._nn.pooling ops._nn.resampling ops._nn.roi_align",
+    "Random numbers": "ops._math.random compat._paths.random_seed",
     "Optimiser updates": "ops.var_updates",
-    "Float8": "ops._float8 fp8_utils",
-    "Utility ops": "ops._utility",
+    "Float8": "ops._math.float8 _ir.float8",
+    "Utility ops": "ops._transfers.utility",
     "Custom ops": "ops._custom ops.utils _ir.node",
-    "Tiles and locations": "_tiles _tile_mapping _ir.locations",
-    "Data types and host data": "dtypes utils testing",
+    "Tiles and locations": "_tiles _reports.tile_mapping _ir.locations",
+    "Data types and host data": "dtypes _ir.host_data compat._paths.testing",
     "Errors": "errors",
 }
 OTHER_TOPIC = "Checks and reports"
 
 
-def public_modules(module: ModuleType = replicasim) -> Iterator[ModuleType]:
-    yield module
-    for found in pkgutil.iter_modules(getattr(module, "__path__", [])):
-        if not found.name.startswith("_"):
-            yield from public_modules(importlib.import_module(f"{module.__name__}.{found.name}"))
+def public_modules() -> dict[str, ModuleType]:
+    """By import path, in alphabetical order."""
+    own = {"replicasim": replicasim, "replicasim.compat": replicasim.compat}
+    return dict(sorted((own | _modules.public_modules()).items()))
 
 
 def exports(module: ModuleType) -> dict[str, Any]:
@@ -77,9 +73,9 @@ def exports(module: ModuleType) -> dict[str, Any]:
 def public_objects() -> dict[str, Any]:
     """Each export under its shortest path."""
     first: dict[tuple[str, int], tuple[str, Any]] = {}
-    for module in sorted(public_modules(), key=lambda module: module.__name__.count(".")):
+    for home, module in sorted(public_modules().items(), key=lambda item: item[0].count(".")):
         for name, value in exports(module).items():
-            path = f"{module.__name__}.{name}".removeprefix("replicasim.")
+            path = f"{home}.{name}".removeprefix("replicasim.")
             first.setdefault((name, id(value)), (path, value))
     return dict(first.values())
 
@@ -110,10 +106,9 @@ def _members(cls: type, public: list[type]) -> Iterator[tuple[str, Any]]:
 
 
 def _topic(value: Any) -> str:
-    for topic, homes in TOPICS.items():
-        if f"{value.__module__}.".startswith(tuple(f"replicasim.{h}." for h in homes.split())):
-            return topic
-    return OTHER_TOPIC
+    topics = {f"replicasim.{h}.": topic for topic, homes in TOPICS.items() for h in homes.split()}
+    homes = [home for home in topics if f"{value.__module__}.".startswith(home)]
+    return topics[max(homes, key=len)] if homes else OTHER_TOPIC
 
 
 def contract(value: Any) -> str:

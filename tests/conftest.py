@@ -10,15 +10,15 @@ import sys
 
 import pytest
 
-from replicasim import _launch, _pytest_plugin
+from replicasim._runtime.launch import environment, pytest_plugin
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "any_launch: runs both in plain pytest and under mpiexec")
     config.addinivalue_line("markers", "huge: needs much memory, so runs only when asked for")
     # The entry point is missing where the package is only on the path.
-    if not config.pluginmanager.is_registered(_pytest_plugin):
-        _pytest_plugin.pytest_load_initial_conftests(config)
+    if not config.pluginmanager.is_registered(pytest_plugin):
+        pytest_plugin.pytest_load_initial_conftests(config)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -36,11 +36,13 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session):
     # One report is enough. A failure on any rank still shows, and sets the exit code.
-    if not _launch.speaks():
+    if not environment.speaks():
         reporter = session.config.pluginmanager.get_plugin("terminalreporter")
         reporter._tw._file = open(os.devnull, "w")  # noqa: SIM115
 
 
 def pytest_runtest_logreport(report):
-    if report.failed and not _launch.speaks():
-        print(f"\nOn rank {_launch.launched().rank}:\n{report.longreprtext}", file=sys.__stderr__)
+    if report.failed and not environment.speaks():
+        print(
+            f"\nOn rank {environment.launched().rank}:\n{report.longreprtext}", file=sys.__stderr__
+        )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 from replicasim import session
-from replicasim._compiler.pipeline import compile_ir
+from replicasim._passes.pipeline import compile_ir
 
 
 @contextmanager
@@ -14,7 +14,7 @@ def counted_calls():
     # Importing these starts MPI, which plain pytest must not do.
     from mpi4py import MPI
 
-    from replicasim._runtime import groups
+    from replicasim._runtime.comm import groups
 
     calls = []
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from replicasim._runtime import launcher
+from replicasim._runtime.launch import launcher
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"

@@ -13,7 +13,7 @@ import numpy as np
 import replicasim as rs
 from replicasim import ops
 from replicasim.ops import collectives
-from replicasim.ops._control import Repeat
+from replicasim.ops._control.graph_ops import Repeat
 from tests.random_shards import write_shards
 
 SHAPES = [(), (1,), (4,), (6,), (6,), (2, 2), (2, 3), (2, 3), (3, 2), (2, 1, 3), (3, 4), (0, 2)]

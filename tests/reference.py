@@ -14,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from replicasim._ir.op import ViewOp
-from replicasim.ops._control import Conditional, Invocation, Repeat
-from replicasim.ops._host import HostLoad, HostStore
-from replicasim.ops._remote import RemoteLoad, RemoteStore
-from replicasim.ops._scaled import ScaledAdd
-from replicasim.ops._slicing import Concat
+from replicasim.ops._control.graph_ops import Conditional, Invocation, Repeat
+from replicasim.ops._indexing.slicing import Concat
+from replicasim.ops._math.scaled import ScaledAdd
+from replicasim.ops._transfers.host import HostLoad, HostStore
+from replicasim.ops._transfers.remote import RemoteLoad, RemoteStore
 from replicasim.ops.collectives._exchange import Grouped
 from replicasim.ops.collectives._gather import AllGather, OwnSlice, ShardSlice
 from replicasim.ops.collectives._reduce import AllReduce, ReduceScatter

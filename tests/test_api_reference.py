@@ -6,7 +6,7 @@ import pytest
 from replicasim._ir.op import Op
 from scripts import api_reference
 
-MODULES = list(api_reference.public_modules())
+MODULES = list(api_reference.public_modules().values())
 
 
 def test_the_page_is_up_to_date():

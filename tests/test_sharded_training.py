@@ -6,7 +6,7 @@ import pytest
 
 import replicasim as rs
 from replicasim import ops
-from replicasim._compiler.pipeline import compile_ir
+from replicasim._passes.pipeline import compile_ir
 from replicasim.ops import collectives, var_updates
 from tests.harness import store
 from tests.processes import EXAMPLES, cli

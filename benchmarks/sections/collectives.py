@@ -10,7 +10,7 @@ from benchmarks.results import Comparison
 from benchmarks.rounds import get_ready, median_seconds
 from benchmarks.settings import Settings
 from benchmarks.turns import Request
-from replicasim._words import byte_size
+from replicasim._support.words import byte_size
 
 KIB, MIB = 2**10, 2**20
 SIZES, QUICK_SIZES = (64, 4 * KIB, 64 * KIB, MIB, 8 * MIB, 64 * MIB), (64, MIB)

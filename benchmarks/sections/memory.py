@@ -13,7 +13,7 @@ from benchmarks.rounds import FIRST_TOLERANCE, check_agreement
 from benchmarks.settings import Settings
 from benchmarks.turns import Request
 from replicasim import Options
-from replicasim._compiler.pipeline import compile_ir
+from replicasim._passes.pipeline import compile_ir
 
 REPLICAS, TARGET = 8, 0.2
 

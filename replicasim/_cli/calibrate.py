@@ -8,13 +8,12 @@ from contextlib import contextmanager
 
 import click
 
-from replicasim import _launch
 from replicasim._cli.numbers import Count
 from replicasim._cli.output import OutputFile
 from replicasim._cli.script import show_users_traceback
-from replicasim._estimate import calibration
-from replicasim._runtime import start
-from replicasim._words import counted, printable
+from replicasim._cost import calibration
+from replicasim._runtime.launch import environment, start
+from replicasim._support.words import counted, printable
 
 _LINES = 10
 _MOST_NOISE = 0.25
@@ -41,7 +40,7 @@ def calibrate(replicas: int | None, output: str) -> int:
     It times small programs on real ranks for some 20 seconds, so keep the machine otherwise idle.
     Edit the file to describe a cluster.
     """
-    count = replicas or _launch.available_replicas(2)
+    count = replicas or environment.available_replicas(2)
     start.check_launchable(count)
     sys.excepthook = show_users_traceback
 
@@ -64,7 +63,7 @@ def calibrate(replicas: int | None, output: str) -> int:
             )
         return 0
 
-    return start.host_job(measure) if _launch.launched() else measure()
+    return start.host_job(measure) if environment.launched() else measure()
 
 
 @contextmanager

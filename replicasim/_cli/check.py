@@ -4,14 +4,14 @@ import dataclasses
 
 import click
 
-from replicasim import _launch
-from replicasim._checks import Finding, findings_of, stream_names
 from replicasim._cli.flags import equal_stream_flag, replicas_flag
 from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
 from replicasim._cli.script import BadInput
-from replicasim._compiler.pipeline import Compiled
 from replicasim._ir.ir import Ir
-from replicasim._words import counted, printable
+from replicasim._passes.pipeline import Compiled
+from replicasim._reports.check import Finding, findings_of, stream_names
+from replicasim._runtime.launch import environment
+from replicasim._support.words import counted, printable
 
 # Warnings must not push the script's own output off the screen.
 _MOST_WARNINGS = 5
@@ -62,7 +62,7 @@ class FaultWarnings:
         self._seen: set[tuple[str, str, str, int]] = set()
 
     def __call__(self, ir: Ir, compiled: Compiled) -> None:
-        if not _launch.speaks():
+        if not environment.speaks():
             return
         faults = {
             (f.code, f.tensor, f.file, f.line): f for f in findings_of(compiled) if f.is_fault

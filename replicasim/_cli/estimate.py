@@ -11,13 +11,13 @@ from typing import Any
 import click
 
 import replicasim
-from replicasim import _launch
 from replicasim._cli.inspecting import Inspection, Subject, echo_json, inspecting_command, json_flag
 from replicasim._cli.numbers import Counts
-from replicasim._estimate.machine import DEFAULT, Machine, MachineFileError, parse
+from replicasim._cost.machine import DEFAULT, Machine, MachineFileError, parse
 from replicasim._reports import estimate as report
 from replicasim._reports.schedule import Json
-from replicasim._words import byte_size, counted, duration
+from replicasim._runtime.launch import environment
+from replicasim._support.words import byte_size, counted, duration
 
 _MOST_REPLICAS = 2**20
 _MOST_FILE_BYTES = 2**20
@@ -108,7 +108,7 @@ def estimate(subject: Subject, counts: list[int] | None, machine: Machine, as_js
 
 def built_for(subject: Subject, replicas: int | None) -> Inspection:
     """Run the script, as if for the first time, with this count of available replicas."""
-    _launch.command_line.replicas = replicas
+    environment.command_line.replicas = replicas
     with _afresh():
         return subject.inspect()
 

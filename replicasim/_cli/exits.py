@@ -11,9 +11,8 @@ from typing import NoReturn
 
 import click
 
-from replicasim import _launch
 from replicasim._cli.script import BadInput
-from replicasim._runtime import ending
+from replicasim._runtime.launch import abort, environment
 
 CRASHED = os.EX_SOFTWARE
 PIPE_CLOSED = 128 + signal.SIGPIPE
@@ -29,10 +28,10 @@ def reporting_failures() -> Iterator[None]:
     except click.exceptions.Exit:
         raise
     except (click.Abort, KeyboardInterrupt):
-        _exit(ending.INTERRUPTED)
+        _exit(abort.INTERRUPTED)
     except click.ClickException as error:
         # Every rank meets these alike. One reports, and the others must not end the job first.
-        if not _launch.first_on_machine():
+        if not environment.first_on_machine():
             _exit(0)
         _refuse(error)
     except BrokenPipeError:
@@ -56,9 +55,9 @@ def _crash() -> NoReturn:
     with suppress(OSError, ValueError):
         traceback.print_exc()
         click.echo("Error: replicasim itself failed. This is no verdict on the program.", err=True)
-    if _launch.launched():
+    if environment.launched():
         # The other ranks may be waiting for this one.
-        ending.abort(CRASHED)
+        abort.abort(CRASHED)
     _exit(CRASHED)
 
 

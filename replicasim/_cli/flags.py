@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import click
 
-from replicasim import _launch
 from replicasim._cli.numbers import Count, Size
-from replicasim._compiler.options import MERGE_KINDS, Options
+from replicasim._program.options import MERGE_KINDS, Options
+from replicasim._runtime.launch import environment
+from replicasim._support.words import byte_size
 from replicasim._tiles import Target
-from replicasim._words import byte_size
 
 F = TypeVar("F", bound=Callable[..., Any])
 Decorator = Callable[[F], F]
@@ -101,5 +101,5 @@ def apply_flags(flags: dict[str, Any]) -> None:
         Options(**overrides)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    _launch.command_line.overrides = overrides
-    _launch.command_line.replicas = flags.pop("replicas", None)
+    environment.command_line.overrides = overrides
+    environment.command_line.replicas = flags.pop("replicas", None)

@@ -7,7 +7,7 @@ import click
 from replicasim._cli.numbers import Count
 from replicasim._cli.script import BadInput
 from replicasim._ir.grouping import Grouping
-from replicasim._words import counted, number_list
+from replicasim._support.words import counted, number_list
 
 # A wider grid than this would wrap, so the members are listed instead.
 _MOST_COLUMNS = 32

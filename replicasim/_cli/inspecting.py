@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from replicasim import _launch, session
+from replicasim import session
 from replicasim._cli.flags import apply_flags, compile_flags, stacked
 from replicasim._cli.numbers import Count
 from replicasim._cli.script import (
@@ -21,13 +21,13 @@ from replicasim._cli.script import (
     script_command,
     show_users_traceback,
 )
-from replicasim._compiler.pipeline import Compiled
 from replicasim._ir import ir as ir_module
 from replicasim._ir.ir import Ir
-from replicasim._runtime import start
-from replicasim._runtime.ending import INTERRUPTED
-from replicasim._source import user_line
-from replicasim._words import counted
+from replicasim._passes.pipeline import Compiled
+from replicasim._runtime.launch import environment, start
+from replicasim._runtime.launch.abort import INTERRUPTED
+from replicasim._support.source import user_line
+from replicasim._support.words import counted
 from replicasim.errors import ProgramError
 
 json_flag = click.option(
@@ -124,13 +124,13 @@ def inspecting_command(function: Callable[..., int | None]) -> click.Command:
         apply_flags(flags)
         sys.excepthook = show_users_traceback
         script, as_json = Script(function.__name__, model, args), flags.get("as_json", False)
-        subject = Subject(script, session_number, as_json, _launch.command_line.replicas)
+        subject = Subject(script, session_number, as_json, environment.command_line.replicas)
 
         def inspect() -> int:
             script.hint_at_misplaced_flags()
             return function(subject, **flags) or 0
 
-        return start.host_job(inspect) if _launch.launched() else inspect()
+        return start.host_job(inspect) if environment.launched() else inspect()
 
     session_flag = click.option(
         "--session",

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from replicasim import _launch
+from replicasim._runtime.launch import environment
 
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 
@@ -56,7 +56,7 @@ class Counts(click.ParamType):  # type: ignore[type-arg]
                     ctx,
                 )
         counts = [Count(self._most).convert(word, param, ctx) for word in words]
-        if (meant := self._other_reading(value)) and _launch.speaks():
+        if (meant := self._other_reading(value)) and environment.speaks():
             click.echo(
                 f"warning: {value} is read as the counts {' and '.join(map(str, counts))}. "
                 f"If you mean {meant}, write it without a comma.",

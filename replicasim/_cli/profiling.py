@@ -6,14 +6,14 @@ from contextlib import suppress
 
 import click
 
-from replicasim import _launch
 from replicasim._cli.flags import stacked
 from replicasim._cli.output import OutputFile
 from replicasim._cli.script import BadInput
 from replicasim._reports.profile import profile_lines
 from replicasim._reports.recording import EVENT_LIMIT, Recording
 from replicasim._reports.trace import shortfall, trace_text
-from replicasim._runtime import ending, recorder
+from replicasim._runtime.execute import recorder
+from replicasim._runtime.launch import abort, environment
 
 profiling_flags = stacked(
     click.option(
@@ -38,8 +38,8 @@ class Profiler:
         self._process = os.getpid()
         if trace is None and not profile:
             return
-        ending.last_words.append(self.finish)
-        job = _launch.launched()
+        abort.last_words.append(self.finish)
+        job = environment.launched()
         if job and job.rank:
             return
         if trace is not None:
@@ -48,7 +48,7 @@ class Profiler:
             except BadInput as refusal:
                 if job:
                     # Rank 0 alone finds this, and the others would wait for it.
-                    ending.abort(refusal.exit_code, refusal.message)
+                    abort.abort(refusal.exit_code, refusal.message)
                 raise
         recorder.listener = self._recording = Recording(0 if trace is None else EVENT_LIMIT)
 

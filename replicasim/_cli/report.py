@@ -6,15 +6,15 @@ import shlex
 import click
 
 import replicasim
-from replicasim._checks import findings_of, stream_names
 from replicasim._cli.estimate import MACHINE_HELP, MachineFile
 from replicasim._cli.flags import equal_stream_flag, replicas_flag
 from replicasim._cli.inspecting import Subject, inspecting_command
 from replicasim._cli.output import OutputFile
 from replicasim._cli.script import BadInput
 from replicasim._cli.tiles import named_tensor
-from replicasim._estimate.machine import DEFAULT
-from replicasim._words import byte_size, printable
+from replicasim._cost.machine import DEFAULT
+from replicasim._reports.check import findings_of, stream_names
+from replicasim._support.words import byte_size, printable
 
 
 @inspecting_command

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import click
 
-from replicasim import _launch, session
+from replicasim import session
 from replicasim._cli.check import FaultWarnings
 from replicasim._cli.flags import apply_flags, compile_flags, replicas_flag
 from replicasim._cli.profiling import Profiler, profiling_flags
@@ -18,9 +18,9 @@ from replicasim._cli.script import (
     script_command,
     show_users_traceback,
 )
-from replicasim._compiler.options import Options
-from replicasim._runtime import ending, launcher, start
-from replicasim._words import counted
+from replicasim._program.options import Options
+from replicasim._runtime.launch import abort, environment, launcher, start
+from replicasim._support.words import counted
 
 
 @script_command
@@ -50,8 +50,8 @@ def run(
     Session starts the ranks that it needs. ARGS go to the script.
     """
     apply_flags(flags)
-    script, job = Script("run", model, args), _launch.launched()
-    replicas = _launch.command_line.replicas
+    script, job = Script("run", model, args), environment.launched()
+    replicas = environment.command_line.replicas
     if job and replicas and replicas > job.size:
         raise click.ClickException(
             f"-n asks for {replicas} replicas, but the launcher started "
@@ -77,7 +77,7 @@ def run(
     if job and spmd:
         script.read()
         start.lockstep()
-        ending.abort_on_exceptions()
+        abort.abort_on_exceptions()
     return start.host_job(run_script) if job and not spmd else run_script()
 
 

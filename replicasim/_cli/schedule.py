@@ -9,7 +9,7 @@ from replicasim._cli.flags import replicas_flag
 from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
 from replicasim._reports import schedule as report
 from replicasim._reports.schedule import Json
-from replicasim._words import byte_size, counted, printable
+from replicasim._support.words import byte_size, counted, printable
 
 _HEADER = ("#", "op", "grouping", "bytes", "source", "tensors")
 _BLOCKS = {

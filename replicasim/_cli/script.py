@@ -11,12 +11,13 @@ from typing import Any
 
 import click
 
-from replicasim import _launch, compat
+from replicasim import compat
 from replicasim._cli.flags import stacked
 from replicasim._ir.ir import Ir
-from replicasim._runtime.ending import INTERRUPTED
-from replicasim._source import users_traceback
-from replicasim._words import counted
+from replicasim._runtime.launch import environment
+from replicasim._runtime.launch.abort import INTERRUPTED
+from replicasim._support.source import users_traceback
+from replicasim._support.words import counted
 from replicasim.errors import LaunchError, ReplicaLostError
 
 script_arguments = stacked(
@@ -65,7 +66,7 @@ class Script:
         if (
             replicas
             and replicas != ir.replication_factor
-            and not _launch.command_line.replicas_read
+            and not environment.command_line.replicas_read
         ):
             self.say_once(
                 f"warning: The Ir ignores available_replicas(): with -n {replicas} it has "
@@ -75,7 +76,7 @@ class Script:
 
     def say_once(self, text: str, err: bool = True) -> None:
         """Print it, however many sessions, builds or copies of the script give cause."""
-        if text not in self._said and _launch.speaks():
+        if text not in self._said and environment.speaks():
             self._said.add(text)
             click.echo(text, err=err)
 

@@ -16,8 +16,8 @@ from replicasim._cli.inspecting import (
 from replicasim._cli.script import BadInput
 from replicasim._ir.tensor import Tensor
 from replicasim._reports.tiles import Json, TileReport
-from replicasim._source import Source
-from replicasim._words import byte_size, counted, printable
+from replicasim._support.source import Source
+from replicasim._support.words import byte_size, counted, printable
 
 # Longer lists are cut here; the JSON has them whole.
 _ROWS = 8

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from replicasim._ir.locations import ExecutionContext, Placement
-from replicasim._source import Source
+from replicasim._support.source import Source
 
 if TYPE_CHECKING:
     from replicasim._ir.graph import Graph

@@ -31,6 +31,8 @@ class Graph(Handle):
     _inputs: list[Tensor]
     _outputs: list[Tensor]
     _by_ref_inputs: set[Tensor]
+    # How deeply calls, loops and branches nest inside it.
+    _depth: int
     # The nodes that call this graph, each with the graph that it is in.
     _callers: list[tuple[Graph, Node]]
     _hooks: dict[int, Callable[[Any], object]]
@@ -43,7 +45,6 @@ class Graph(Handle):
         self = object.__new__(cls)
         self._ir, self._name = ir, name
         self._nodes, self._inputs, self._outputs, self._callers = [], [], [], []
-        # How deeply calls, loops and branches nest inside it.
         self._depth = 0
         self._tensors, self._hooks, self._by_ref_inputs = {}, {}, set()
         ir._graphs[name] = self

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from replicasim import _launch
 from replicasim._ir import dot, tracing
 from replicasim._ir.graph import Graph
 from replicasim._ir.grouping import Grouping, ReplicaGrouping
 from replicasim._ir.handle import Handle
 from replicasim._ir.remote_buffer import RemoteBuffer
 from replicasim._ir.streams import DeviceToHostStream, HostToDeviceStream, Stream
+from replicasim._runtime.launch import environment
 
 S = TypeVar("S", bound=Stream)
 _ir_ids = itertools.count()
@@ -63,8 +63,10 @@ class Ir(Handle):
         # This script's place among its copies, if each drives only its own replica.
         self._instance = None
         if replication == "popdist":
-            self._instance = _launch.instance()
-            replication = self._instance.size if self._instance else _launch.available_replicas()
+            self._instance = environment.instance()
+            replication = (
+                self._instance.size if self._instance else environment.available_replicas()
+            )
         self._replication_factor = _positive("The replication factor", replication)
         for observer in observers:
             observer(self)

@@ -12,7 +12,7 @@ from replicasim._ir.nesting import allow_depth
 from replicasim._ir.op import Op
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
-from replicasim._source import Source, user_line
+from replicasim._support.source import Source, user_line
 from replicasim.errors import ProgramError
 
 # Derived names grow along a chain of ops; past this they stop.

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar, datacl
 
 import numpy as np
 
-from replicasim._arrays import Array, Call, Shape
 from replicasim._ir.cost import Cost, copy, sweep
 from replicasim._ir.routes import Route, aligned, unaligned
 from replicasim._ir.spec import TensorSpec
+from replicasim._support.arrays import Array, Call, Shape
 from replicasim._tiles import Target, TileMapping
 from replicasim.errors import ProgramError
 

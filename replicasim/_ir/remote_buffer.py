@@ -6,12 +6,12 @@ import operator
 from collections.abc import Iterable
 
 from replicasim import dtypes
-from replicasim._arrays import Shape
 from replicasim._ir.context import context
 from replicasim._ir.handle import Handle
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
-from replicasim._source import user_line
+from replicasim._support.arrays import Shape
+from replicasim._support.source import user_line
 
 
 class RemoteBuffer(Handle):

@@ -4,8 +4,8 @@ from typing import Literal, Protocol
 
 from numpy.typing import DTypeLike
 
-from replicasim._arrays import Array, Call, Shape
 from replicasim._ir.grouping import Grouping
+from replicasim._support.arrays import Array, Call, Shape
 
 NativeReduction = Literal["sum", "product", "min", "max", "and", "or"]
 

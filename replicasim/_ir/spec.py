@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from replicasim import dtypes
-from replicasim._arrays import Shape
+from replicasim._support.arrays import Shape
 
 _KEYS = ("shape", "dtype", "meta_shape")
 

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from typing import Self
 
 from replicasim import dtypes
-from replicasim._arrays import Shape
 from replicasim._ir.context import context
 from replicasim._ir.graph import Graph
 from replicasim._ir.grouping import Grouping, ReplicaGrouping, plain_grouping
 from replicasim._ir.handle import Handle
 from replicasim._ir.spec import TensorSpec
-from replicasim._source import Source, user_line
+from replicasim._support.arrays import Shape
+from replicasim._support.source import Source, user_line
 
 
 class Stream(Handle):

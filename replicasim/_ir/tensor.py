@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NewType, NoReturn, Self
 
 from replicasim import dtypes
-from replicasim._arrays import Shape
 from replicasim._ir.handle import Handle
 from replicasim._ir.locations import Placement
 from replicasim._ir.spec import TensorSpec, as_shape
-from replicasim._source import Source, user_line
+from replicasim._support.arrays import Shape
+from replicasim._support.source import Source, user_line
 from replicasim.errors import UndefinedValue
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from replicasim._ir.graph import graph_input, graph_output
+from replicasim._ir.module import Module
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor, TensorByRef
-from replicasim.module import Module
 
 
 def graph_name(fn: Callable[..., Any]) -> str:

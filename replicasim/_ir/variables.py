@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 import numpy as np
 
 from replicasim import dtypes
-from replicasim._arrays import Array, Shape
 from replicasim._ir.context import context
 from replicasim._ir.grouping import ReplicaGrouping, plain_grouping
+from replicasim._ir.host_data import to_numpy
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
+from replicasim._support.arrays import Array, Shape
 from replicasim.errors import ProgramError
-from replicasim.utils import to_numpy
 
 if TYPE_CHECKING:
     from replicasim._ir.remote_buffer import RemoteBuffer

@@ -1,13 +1,13 @@
 """What a run of a program would cost on a machine, as plain data."""
 
-from replicasim._compiler.memory import plan_memory
-from replicasim._compiler.pipeline import Compiled, collector_paused
-from replicasim._compiler.program import Program
-from replicasim._estimate.machine import DEFAULT, Machine
-from replicasim._estimate.timing import timing
-from replicasim._estimate.work import workload
+from replicasim._cost.machine import DEFAULT, Machine
+from replicasim._cost.timing import timing
+from replicasim._cost.work import workload
+from replicasim._passes.memory import plan_memory
+from replicasim._passes.pipeline import Compiled, collector_paused
+from replicasim._program.program import Program
 from replicasim._reports.schedule import Json, totals
-from replicasim._words import counted
+from replicasim._support.words import counted
 
 
 def estimate(compiled: Compiled, machine: Machine = DEFAULT) -> Json:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Hashable
 
-from replicasim._compiler.dependencies import dependencies
-from replicasim._compiler.merge import merge_class, whole_bytes
-from replicasim._compiler.options import Options
-from replicasim._compiler.program import Block, Program, Step, walk
-from replicasim._words import byte_size
+from replicasim._analysis.dependencies import dependencies
+from replicasim._passes.merge import merge_class, whole_bytes
+from replicasim._program.options import Options
+from replicasim._program.program import Block, Program, Step, walk
+from replicasim._support.words import byte_size
 from replicasim.ops.collectives._exchange import Exchange
 
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from replicasim._arrays import Array
-from replicasim._compiler.program import joined_groups
+from replicasim._program.program import joined_groups
 from replicasim._reports.recording import Place, Totals
-from replicasim._runtime.recorder import Kind
-from replicasim._words import counted, printable, replica_list
+from replicasim._runtime.execute.recorder import Kind
+from replicasim._support.arrays import Array
+from replicasim._support.words import counted, printable, replica_list
 
 _ROWS = 15
 _TIMES = ("total", *(kind.name.lower() for kind in Kind))

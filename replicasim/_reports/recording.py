@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replicasim._arrays import Array
-from replicasim._compiler.program import Program, groupings_in, walk
 from replicasim._ir.grouping import Grouping
+from replicasim._program.program import Program, groupings_in, walk
 from replicasim._reports.schedule import Json, describe_steps
-from replicasim._runtime.recorder import Kind, Sink, Timing
-from replicasim._source import Source
+from replicasim._runtime.execute.recorder import Kind, Sink, Timing
+from replicasim._support.arrays import Array
+from replicasim._support.source import Source
 
 # The most events that a trace keeps, over all replicas. One run may have a quarter of them.
 EVENT_LIMIT = 200_000

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from replicasim._compiler.pipeline import Compiled
-from replicasim._compiler.program import Block, Branch, Loop, Program, Step
-from replicasim._compiler.storage import View
 from replicasim._ir.grouping import Grouping
+from replicasim._passes.pipeline import Compiled
+from replicasim._program.program import Block, Branch, Loop, Program, Step
+from replicasim._program.storage import View
 from replicasim._reports.explain import explain
 from replicasim.ops.collectives._exchange import Exchange, Grouped
 

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replicasim._compiler.bundle import ShardingGroup
-from replicasim._compiler.layouts import Layouts, itemsize, keeps_positions
-from replicasim._compiler.lifetimes import Timeline
-from replicasim._compiler.pipeline import Compiled
-from replicasim._compiler.program import Block, Loop, Step
-from replicasim._compiler.shard_tracer import whole_and_shard
-from replicasim._compiler.sharding import mapping_of
-from replicasim._compiler.storage import Buffer, Lifetime, View
+from replicasim._analysis.layouts import Layouts, itemsize, keeps_positions
+from replicasim._analysis.lifetimes import Timeline
+from replicasim._analysis.shard_tracer import whole_and_shard
 from replicasim._ir.tensor import Tensor
+from replicasim._passes.pipeline import Compiled
+from replicasim._passes.sharding import mapping_of
+from replicasim._program.bundle import ShardingGroup
+from replicasim._program.program import Block, Loop, Step
+from replicasim._program.storage import Buffer, Lifetime, View
 from replicasim._tiles import Reorder, TileMapping, elements_moved
 from replicasim._tiles.cover import tile_table
 

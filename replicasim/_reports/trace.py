@@ -8,8 +8,8 @@ from typing import Any
 
 from replicasim._reports.recording import Recording, Run, SessionRecord
 from replicasim._reports.schedule import Json
-from replicasim._runtime.recorder import Kind
-from replicasim._words import counted, number_list
+from replicasim._runtime.execute.recorder import Kind
+from replicasim._support.words import counted, number_list
 
 _BLOCKS = {"run": "run", "push": "write weights", "fetch": "read weights"}
 _KINDS = [kind.name.lower() for kind in Kind]

@@ -1,6 +1,5 @@
-"""What runs on a rank, how ranks start, and how the host commands them.
+"""Running a Program on real ranks.
 
-On a rank, a `Worker` carries out commands on its `Replica`s. On the host, a `Crew` sends those
-commands over `Channel`s. `start.py` chooses the crew. Only `mpi.py` and `groups.py` import mpi4py,
-and they are imported only in a process that is a rank.
+`launch` finds or starts the ranks. In `control`, the host's `Controller` sends commands to each
+rank's `Worker`. `execute` runs a replica, `comm` makes its MPI calls, and `host` holds the arrays.
 """

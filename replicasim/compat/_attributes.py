@@ -5,7 +5,7 @@ from functools import cached_property
 from replicasim import Graph, Ir, ReplicaGrouping, Session, Tensor, dtype
 from replicasim.compat import _session_options
 from replicasim.compat._missing import MissingAttribute
-from replicasim.ops.call import CallSiteInfo
+from replicasim.ops._control.call import CallSiteInfo
 from replicasim.transforms import GradGraphInfo
 
 _MISSING = {

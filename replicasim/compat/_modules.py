@@ -12,7 +12,7 @@ from types import ModuleType
 
 import replicasim
 from replicasim import ops, transforms
-from replicasim.compat import _missing, _popart, _popdist
+from replicasim.compat import _missing, _paths, _popart, _popdist
 
 _PACKAGES = {"popxl": replicasim, "popart": _popart, "popdist": _popdist}
 # Programs often import these without using them, so only a name taken from one is an error.
@@ -26,16 +26,14 @@ _STUBS = str(Path(__file__).with_name("_stubs"))
 
 
 def register() -> None:
-    # An import that finds its module here binds nothing on the parent, so a function that shares
-    # its module's name, such as `ops.call`, stays a function.
     sys.modules.update(_PACKAGES)
-    for module in _public_modules(replicasim):
-        sys.modules[_alias(module)] = module
+    for name, module in public_modules().items():
+        sys.modules[_alias(name)] = module
     # PopXL has a module for each op, which often holds its relatives too.
     for package in (ops, ops.collectives, transforms):
         for name in package.__all__:
             if inspect.isfunction(getattr(package, name)):
-                _add_module(f"{_alias(package)}.{name}", package, package.__all__)
+                _add_module(f"{_alias(package.__name__)}.{name}", package, package.__all__)
     locations = _add_module("popxl.tensorlocation", replicasim, _LOCATION_TYPES)
     vars(replicasim)["tensorlocation"] = locations
     for name in _EMPTY_MODULES:
@@ -51,8 +49,12 @@ def register() -> None:
         sys.path.insert(1, _STUBS)
 
 
-def _alias(module: ModuleType) -> str:
-    return "popxl" + module.__name__.removeprefix("replicasim")
+def public_modules() -> dict[str, ModuleType]:
+    return {module.__name__: module for module in _public_modules(replicasim)} | _paths.PATHS
+
+
+def _alias(name: str) -> str:
+    return "popxl" + name.removeprefix("replicasim")
 
 
 def _add_module(name: str, source: ModuleType, names: Iterable[str]) -> ModuleType:

@@ -1,6 +1,6 @@
 """The names of `popdist` that PopXL programs use. An instance is a rank, with one replica."""
 
-from replicasim import _launch
+from replicasim._runtime.launch import environment
 from replicasim.compat import _missing
 
 # As a package, it has `from popdist import X` and `import popdist.X` explained too.
@@ -10,16 +10,16 @@ __getattr__ = _missing.refusing("popdist")
 
 def isPopdistEnvSet() -> bool:
     """Whether a launcher runs a copy of the script on each rank."""
-    return _launch.instance() is not None
+    return environment.instance() is not None
 
 
 def getInstanceIndex() -> int:
-    instance = _launch.instance()
+    instance = environment.instance()
     return instance.rank if instance else 0
 
 
 def getNumInstances() -> int:
-    instance = _launch.instance()
+    instance = environment.instance()
     return instance.size if instance else 1
 
 

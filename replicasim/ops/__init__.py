@@ -1,30 +1,37 @@
 """The ops of PopXL. Each adds a node to the current graph and returns its result."""
 
 from replicasim.ops import _operators, collectives, utils, var_updates  # noqa: F401
-from replicasim.ops._activations import (
-    gelu,
-    gelu_,
-    geluerf,
-    geluerf_,
-    relu,
-    relu_,
-    swish,
-    swish_,
-    tanh,
+from replicasim.ops._control.call import CallSiteInfo, call, call_with_info
+from replicasim.ops._control.conditional import (
+    ConditionalSiteInfo,
+    conditional,
+    conditional_with_info,
 )
-from replicasim.ops._arithmetic import add, add_, add_n, div, fmod, maximum, mul, pow, sub
+from replicasim.ops._control.repeat import repeat, repeat_with_info
 from replicasim.ops._custom import custom_op
-from replicasim.ops._dynamic import dynamic_slice, dynamic_update, dynamic_update_
-from replicasim.ops._float8 import (
+from replicasim.ops._indexing.dynamic import dynamic_slice, dynamic_update, dynamic_update_
+from replicasim.ops._indexing.gather import gather, groupedgather, onehot, tied_gather
+from replicasim.ops._indexing.scatter import scatter, scatter_reduce
+from replicasim.ops._indexing.shape import (
+    flatten,
+    flatten_,
+    reshape,
+    reshape_,
+    squeeze,
+    transpose,
+    transpose_,
+)
+from replicasim.ops._indexing.slicing import concat, concat_, slice, slice_, split, subsample
+from replicasim.ops._indexing.sorting import argmax, argmin, histogram, median, topk
+from replicasim.ops._math.arithmetic import add, add_, add_n, div, fmod, maximum, mul, pow, sub
+from replicasim.ops._math.float8 import (
     conv_pow2scaled,
     conv_transpose_pow2scaled,
     matmul_pow2scaled,
     pow2scale_cast_from_fp8,
     pow2scale_cast_to_fp8,
 )
-from replicasim.ops._gather import gather, groupedgather, onehot, tied_gather
-from replicasim.ops._host import host_load, host_store
-from replicasim.ops._logic import (
+from replicasim.ops._math.logic import (
     equal,
     greater,
     isfinite,
@@ -35,37 +42,18 @@ from replicasim.ops._logic import (
     logical_or,
     where,
 )
-from replicasim.ops._matmul import matmul
-from replicasim.ops._norms import batch_norm_inference, group_norm, layer_norm
-from replicasim.ops._pooling import average_pool, max_pool
-from replicasim.ops._random import (
+from replicasim.ops._math.matmul import matmul
+from replicasim.ops._math.random import (
     dropout,
     random_normal,
     random_uniform,
     shaped_dropout,
     split_random_seed,
 )
-from replicasim.ops._reductions import cumsum, lamb_square, max, mean, min, sum
-from replicasim.ops._remote import remote_code_load, remote_load, remote_load_, remote_store
-from replicasim.ops._repeat import repeat, repeat_with_info
-from replicasim.ops._resampling import interpolate
-from replicasim.ops._roi_align import roi_align
-from replicasim.ops._row_reductions import l1, l2, logsum, logsumexp, prod, sumsquare
-from replicasim.ops._scaled import increment_mod, increment_mod_, scaled_add, scaled_add_
-from replicasim.ops._scatter import scatter, scatter_reduce
-from replicasim.ops._shape import (
-    flatten,
-    flatten_,
-    reshape,
-    reshape_,
-    squeeze,
-    transpose,
-    transpose_,
-)
-from replicasim.ops._slicing import concat, concat_, slice, slice_, split, subsample
-from replicasim.ops._softmax import softmax
-from replicasim.ops._sorting import argmax, argmin, histogram, median, topk
-from replicasim.ops._unary import (
+from replicasim.ops._math.reductions import cumsum, lamb_square, max, mean, min, sum
+from replicasim.ops._math.row_reductions import l1, l2, logsum, logsumexp, prod, sumsquare
+from replicasim.ops._math.scaled import increment_mod, increment_mod_, scaled_add, scaled_add_
+from replicasim.ops._math.unary import (
     abs,
     cast,
     ceil,
@@ -82,7 +70,32 @@ from replicasim.ops._unary import (
     sin,
     sqrt,
 )
-from replicasim.ops._utility import (
+from replicasim.ops._nn.activations import (
+    gelu,
+    gelu_,
+    geluerf,
+    geluerf_,
+    relu,
+    relu_,
+    swish,
+    swish_,
+    tanh,
+)
+from replicasim.ops._nn.conv import PadType, conv, conv_transpose
+from replicasim.ops._nn.negative_log_likelihood import nll_loss, nll_loss_with_softmax_grad
+from replicasim.ops._nn.norms import batch_norm_inference, group_norm, layer_norm
+from replicasim.ops._nn.pooling import average_pool, max_pool
+from replicasim.ops._nn.resampling import interpolate
+from replicasim.ops._nn.roi_align import roi_align
+from replicasim.ops._nn.softmax import softmax
+from replicasim.ops._transfers.host import host_load, host_store
+from replicasim.ops._transfers.remote import (
+    remote_code_load,
+    remote_load,
+    remote_load_,
+    remote_store,
+)
+from replicasim.ops._transfers.utility import (
     detach,
     detach_,
     identity,
@@ -92,10 +105,6 @@ from replicasim.ops._utility import (
     print_tensor,
     rename,
 )
-from replicasim.ops.call import CallSiteInfo, call, call_with_info
-from replicasim.ops.conditional import ConditionalSiteInfo, conditional, conditional_with_info
-from replicasim.ops.conv import PadType, conv, conv_transpose
-from replicasim.ops.negative_log_likelihood import nll_loss, nll_loss_with_softmax_grad
 
 __all__ = [
     "CallSiteInfo",

@@ -8,7 +8,6 @@ from typing import Any, overload
 
 import numpy as np
 
-from replicasim._arrays import Array, Call
 from replicasim._ir.cost import Cost
 from replicasim._ir.ir import Ir
 from replicasim._ir.node import add_node, check_tensors, numbered
@@ -17,9 +16,10 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.routes import Route, aligned, unaligned
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
-from replicasim._words import counted
+from replicasim._support.arrays import Array, Call
+from replicasim._support.words import counted
 from replicasim.errors import KernelError, ProgramError
-from replicasim.ops._elementwise import broadcast_shape, shared_meta_shape
+from replicasim.ops._math.elementwise import broadcast_shape, shared_meta_shape
 
 Function = Callable[..., Any]
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from replicasim import dtypes, ops
-from replicasim._arrays import from_torch
 from replicasim._ir.node import apply, check_tensors
 from replicasim._ir.tensor import METHODS, Tensor
 from replicasim._ir.variables import as_tensor, constant
-from replicasim.ops._shape import reshaped
-from replicasim.ops._slicing import Slice
+from replicasim._support.arrays import from_torch
+from replicasim.ops._indexing.shape import reshaped
+from replicasim.ops._indexing.slicing import Slice
 
 _BINARY = ("add", "add_", "sub", "mul", "div", "fmod", "matmul", "logical_and", "logical_or")
 _PLAIN = (

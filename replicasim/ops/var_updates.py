@@ -14,9 +14,9 @@ from replicasim._ir.node import (
     check_tensors,
 )
 from replicasim._ir.tensor import Tensor
-from replicasim.ops import _updates
 from replicasim.ops._axes import checked_axis
-from replicasim.ops._factors import Factor, split_factors
+from replicasim.ops._math import updates
+from replicasim.ops._math.factors import Factor, split_factors
 
 __all__ = [
     "accumulate_",
@@ -43,54 +43,54 @@ def _in_dtype_of(t: Tensor, X: Tensor) -> Tensor:
     return ops.cast(X, t.dtype)
 
 
-def _accumulate(op: type[_updates.Update], t: Tensor, X: Tensor, **factor: Factor) -> Tensor:
+def _accumulate(op: type[updates.Update], t: Tensor, X: Tensor, **factor: Factor) -> Tensor:
     factors, tensors = split_factors(**factor)
     return apply_in_place(op(factors), t=t, X=_in_dtype_of(t, X), **tensors)
 
 
 def accumulate_(t: Tensor, X: Tensor, f: Factor | None = None) -> Tensor:
     """`t += f * X`, where None means 1. `X` has `t`'s shape, and is converted to its dtype."""
-    return _accumulate(_updates.Accumulate, t, X, f=1 if f is None else f)
+    return _accumulate(updates.Accumulate, t, X, f=1 if f is None else f)
 
 
 def accumulate_square_(t: Tensor, X: Tensor, f: Factor = 1.0) -> Tensor:
     """`t += f * X * X`. `X` is converted to `t`'s dtype before it is squared."""
-    return _accumulate(_updates.AccumulateSquare, t, X, f=f)
+    return _accumulate(updates.AccumulateSquare, t, X, f=f)
 
 
 def accumulate_mean_(t: Tensor, X: Tensor, step: Factor) -> Tensor:
     """Make `t`, the mean of `step` values, the mean of those and `X`. `step` is not changed."""
-    return _accumulate(_updates.AccumulateMean, t, X, step=step)
+    return _accumulate(updates.AccumulateMean, t, X, step=step)
 
 
 def accumulate_moving_average_(t: Tensor, X: Tensor, f: Factor) -> Tensor:
     """Overwrite `t` with `f * t + (1 - f) * X`."""
-    return _accumulate(_updates.AccumulateMovingAverage, t, X, f=f)
+    return _accumulate(updates.AccumulateMovingAverage, t, X, f=f)
 
 
 def accumulate_moving_average_square_(t: Tensor, X: Tensor, f: Factor) -> Tensor:
     """Overwrite `t` with `f * t + (1 - f) * X * X`."""
-    return _accumulate(_updates.AccumulateMovingAverageSquare, t, X, f=f)
+    return _accumulate(updates.AccumulateMovingAverageSquare, t, X, f=f)
 
 
 def accumulator_scale_(t: Tensor, f: Factor) -> Tensor:
     """`t *= f`, where a tensor `f` may broadcast. The number 0 also clears NaN and infinity."""
     if isinstance(f, Tensor):
-        return apply_in_place(_updates.AccumulatorScaleByTensor(), t=t, f=f)
+        return apply_in_place(updates.AccumulatorScaleByTensor(), t=t, f=f)
     factors, _ = split_factors(f=f)
     if factors == (0,):
         return accumulator_zero_(t)
-    return apply_in_place(_updates.AccumulatorScale(factors), t=t)
+    return apply_in_place(updates.AccumulatorScale(factors), t=t)
 
 
 def accumulator_zero_(t: Tensor) -> Tensor:
     """Overwrite `t` with zeros."""
-    return apply_in_place(_updates.AccumulatorZero(), t=t)
+    return apply_in_place(updates.AccumulatorZero(), t=t)
 
 
 def copy_var_update_(t: Tensor, X: Tensor) -> Tensor:
     """Overwrite `t` with `X`, which has its shape and dtype and may overlap it."""
-    return apply_in_place(_updates.CopyVarUpdate(), t=t, X=X)
+    return apply_in_place(updates.CopyVarUpdate(), t=t, X=X)
 
 
 def sparse_accumulate_(
@@ -106,12 +106,12 @@ def sparse_accumulate_(
     Repeated indices accumulate, and those out of range are dropped. `W` has no effect.
     """
     factors, tensors = split_factors(f=1 if f is None else f)
-    op = _updates.SparseAccumulate(factors, checked_axis("sparse_accumulate", t, axis))
+    op = updates.SparseAccumulate(factors, checked_axis("sparse_accumulate", t, axis))
     return apply_in_place(op, t=t, X=_in_dtype_of(t, X), indices=indices, **tensors)
 
 
 def _updater(
-    op: type[_updates.AdamUpdater],
+    op: type[updates.AdamUpdater],
     first: Tensor,
     second: Tensor,
     weight: Tensor | None,
@@ -138,7 +138,7 @@ def _updater(
         # A call that is refused must not leave the count behind.
         check_tensors(**data, **tensors | {"time_step": time_step})
         check_tensor_ipu_and_tile_set(**data, **tensors)
-        tensors["time_step"] = apply_in_place(_updates.CountStep(), time_step=time_step)
+        tensors["time_step"] = apply_in_place(updates.CountStep(), time_step=time_step)
     return apply(op(factors, "weight" in data), **data, **tensors)
 
 
@@ -158,7 +158,7 @@ def adam_updater(
     `1 - beta ** time_step`. The result has the dtype of `weight` if that decays, else that of `m`.
     """
     operands = acc_first_order, acc_second_order, weight, time_step, weight_decay, epsilon
-    return _updater(_updates.AdamUpdater, *operands, beta1=beta1, beta2=beta2)
+    return _updater(updates.AdamUpdater, *operands, beta1=beta1, beta2=beta2)
 
 
 def lamb_updater(
@@ -173,7 +173,7 @@ def lamb_updater(
 ) -> Tensor:
     """LAMB's term, which is the same as `adam_updater`'s. `adam_var_update` applies it."""
     operands = acc_first_order, acc_second_order, weight, time_step, weight_decay, epsilon
-    return _updater(_updates.LambUpdater, *operands, beta1=beta1, beta2=beta2)
+    return _updater(updates.LambUpdater, *operands, beta1=beta1, beta2=beta2)
 
 
 def adamax_updater(
@@ -190,7 +190,7 @@ def adamax_updater(
     `time_step` is required, and is first raised by 1 in place.
     """
     operands = acc_first_order, acc_second_order, weight, time_step, weight_decay, epsilon
-    return _updater(_updates.AdamaxUpdater, *operands, beta1=beta1)
+    return _updater(updates.AdamaxUpdater, *operands, beta1=beta1)
 
 
 def adam_var_update(
@@ -210,4 +210,4 @@ def adam_var_update(
     cap = math.inf if max_weight_norm is None else max_weight_norm
     rate = {} if learning_rate is None else {"learning_rate": learning_rate}
     factors, tensors = split_factors(r1=r1, r2=r2, max_weight_norm=cap, **rate)
-    return apply_in_place(_updates.AdamVarUpdate(factors), t=t, x=x, **tensors)
+    return apply_in_place(updates.AdamVarUpdate(factors), t=t, x=x, **tensors)

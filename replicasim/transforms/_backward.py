@@ -16,13 +16,13 @@ from replicasim._ir.locations import ExecutionContext, Placement
 from replicasim._ir.node import Node, op_error
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import Constant
-from replicasim._source import Source
+from replicasim._support.source import Source
 from replicasim.errors import ProgramError
-from replicasim.ops._call_sites import extend_calls
-from replicasim.ops._control import Conditional, GraphCall, Invocation, Repeat
-from replicasim.ops._host import Transfer
-from replicasim.ops._remote import RemoteTransfer
-from replicasim.ops._utility import PrintTensor
+from replicasim.ops._control.call_sites import extend_calls
+from replicasim.ops._control.graph_ops import Conditional, GraphCall, Invocation, Repeat
+from replicasim.ops._transfers.host import Transfer
+from replicasim.ops._transfers.remote import RemoteTransfer
+from replicasim.ops._transfers.utility import PrintTensor
 from replicasim.transforms._grad_info import Gaps, GradGraphInfo
 from replicasim.transforms._gradients import conformed, copied, summed
 from replicasim.transforms._pure_copy import pure_copy

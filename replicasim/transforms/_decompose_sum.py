@@ -6,7 +6,7 @@ from dataclasses import replace
 from replicasim._ir.graph import Graph
 from replicasim._ir.node import Node
 from replicasim._ir.tensor import Tensor
-from replicasim.ops._arithmetic import Add, AddN
+from replicasim.ops._math.arithmetic import Add, AddN
 
 
 def decompose_sum(graph: Graph) -> Graph:

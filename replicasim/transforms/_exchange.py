@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 from replicasim._ir.context import get_current_graph, in_sequence, io_tiles
 from replicasim._ir.node import Node
-from replicasim.ops._host import Transfer
-from replicasim.ops._remote import RemoteCodeLoad, RemoteTransfer
-from replicasim.ops._utility import Init
+from replicasim.ops._transfers.host import Transfer
+from replicasim.ops._transfers.remote import RemoteCodeLoad, RemoteTransfer
+from replicasim.ops._transfers.utility import Init
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from enum import Enum
 from replicasim._ir.graph import Graph
 from replicasim._ir.node import Node
 from replicasim._ir.tensor import Tensor
-from replicasim.ops._control import Repeat
-from replicasim.ops.call import CallSiteInfo
+from replicasim.ops._control.call import CallSiteInfo
+from replicasim.ops._control.graph_ops import Repeat
 
 # The nodes whose rules gave no gradient for some inputs: those positions, and what to tell users.
 Gaps = dict[Node, tuple[frozenset[int], str]]

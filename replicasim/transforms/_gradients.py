@@ -10,7 +10,7 @@ from replicasim._ir.op import ViewOp
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import constant
-from replicasim.ops._elementwise import broadcast_to
+from replicasim.ops._math.elementwise import broadcast_to
 
 
 class Relabel(ViewOp):

@@ -10,9 +10,9 @@ from typing import NamedTuple, TypeVar
 from replicasim._ir.graph import Graph
 from replicasim._ir.node import Node
 from replicasim._ir.tensor import Tensor
-from replicasim._source import Source
-from replicasim.ops._control import Conditional, Invocation, Repeat
-from replicasim.ops._remote import RemoteLoad, RemoteStore
+from replicasim._support.source import Source
+from replicasim.ops._control.graph_ops import Conditional, Invocation, Repeat
+from replicasim.ops._transfers.remote import RemoteLoad, RemoteStore
 from replicasim.transforms._grad_info import ExpectedConnectionType, Gaps, GradGraphInfo
 
 

@@ -7,7 +7,7 @@ from replicasim._ir.graph import Graph
 from replicasim._ir.op import Op
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import Constant
-from replicasim.ops._control import Conditional, GraphCall
+from replicasim.ops._control.graph_ops import Conditional, GraphCall
 
 
 def pure_copy(graph: Graph, keep: Container[Graph]) -> Graph:

@@ -13,9 +13,9 @@ from replicasim._ir.node import Node, apply_in_place
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import Constant, constant
-from replicasim.ops._control import Repeat
-from replicasim.ops._dynamic import DynamicUpdate
-from replicasim.ops._shape import reshaped
+from replicasim.ops._control.graph_ops import Repeat
+from replicasim.ops._indexing.dynamic import DynamicUpdate
+from replicasim.ops._indexing.shape import reshaped
 from replicasim.transforms._grad_info import ExpectedConnectionType, GradGraphInfo, boundary
 from replicasim.transforms._gradients import conformed, summed
 from replicasim.transforms._through_graphs import Gradients, through_graph

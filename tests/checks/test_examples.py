@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from replicasim import _launch, session
-from replicasim._checks import findings_of
-from replicasim._compiler.program import Step
-from replicasim._compiler.versions import Versions
+from replicasim import session
+from replicasim._analysis.ssa import SsaForm
 from replicasim._ir.grouping import Grouping
+from replicasim._program.program import Step
+from replicasim._reports.check import findings_of
+from replicasim._runtime.launch import environment
 from replicasim.ops.collectives._gather import OwnSlice, ShardSlice
 from replicasim.ops.collectives._reduce import AllReduce, Reducing
 from tests.processes import EXAMPLES
@@ -37,7 +38,7 @@ def compiled(request, monkeypatch):
 
     script, *arguments = request.param.split()
     monkeypatch.setattr(session, "_observers", [stop])
-    monkeypatch.setattr(_launch.command_line, "replicas", 4)
+    monkeypatch.setattr(environment.command_line, "replicas", 4)
     monkeypatch.setattr(sys, "argv", [script, *arguments])
     monkeypatch.syspath_prepend(EXAMPLES)
     with pytest.raises(Reached) as reached:
@@ -47,7 +48,7 @@ def compiled(request, monkeypatch):
 
 def gradient_reductions(program):
     """The reductions that feed a variable. Those of one number are losses and norms."""
-    pending = list(Versions(program).fetched.values())
+    pending = list(SsaForm(program).fetched.values())
     feeding = dict.fromkeys(pending)
     while pending:
         new = [version for version in pending.pop().inputs if version not in feeding]

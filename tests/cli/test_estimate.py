@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from replicasim._estimate.machine import parse
+from replicasim._cost.machine import parse
 from tests.estimate.test_machine import TEXT, VERSION_1
 from tests.processes import cli, write_script
 

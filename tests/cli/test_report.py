@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from replicasim._estimate.machine import DEFAULT
+from replicasim._cost.machine import DEFAULT
 from tests.processes import EXAMPLES, cli, write_script
 from tests.reports.pages import data_of
 

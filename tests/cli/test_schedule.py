@@ -8,7 +8,7 @@ from click.testing import CliRunner
 import replicasim as rs
 from replicasim import ops
 from replicasim._cli import cli as command_line
-from replicasim._compiler.pipeline import compile_ir
+from replicasim._passes.pipeline import compile_ir
 from replicasim._reports.schedule import schedule
 from tests.processes import cli, write_script
 

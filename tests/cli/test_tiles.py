@@ -5,7 +5,7 @@ import pytest
 
 import replicasim as rs
 from replicasim import ops
-from replicasim._compiler.pipeline import compile_ir
+from replicasim._passes.pipeline import compile_ir
 from replicasim._reports.tiles import TileReport, tile_of_each_element
 from tests.harness import store
 from tests.processes import cli, write_script

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import replicasim as rs
-from replicasim import _launch
+from replicasim._runtime.launch import environment
 from replicasim.ops import collectives
 from replicasim.session import _compile
 from tests.harness import store
@@ -82,7 +82,7 @@ def test_a_serial_schedule(ir, options, popart):
 
 def test_flags_win(ir, options, monkeypatch):
     options.replicatedCollectivesSettings.mergeAllReduceCollectives = True
-    monkeypatch.setattr(_launch.command_line, "overrides", {"merge": False})
+    monkeypatch.setattr(environment.command_line, "overrides", {"merge": False})
     assert calls(ir) == [2, 2, 2]
 
 

@@ -4,8 +4,8 @@ import numpy as np
 
 import replicasim as rs
 from replicasim import ops
-from replicasim._compiler.pipeline import compile_ir
-from replicasim._compiler.program import walk
+from replicasim._passes.pipeline import compile_ir
+from replicasim._program.program import walk
 
 
 def compiled(build, replicas=4, **options):

@@ -3,9 +3,9 @@ import pytest
 
 import replicasim as rs
 from replicasim import ops
-from replicasim._compiler.equality import Equality
-from replicasim._compiler.partitions import Partition, Partitions
-from replicasim._compiler.pipeline import compile_ir
+from replicasim._analysis.equality import Equality
+from replicasim._analysis.partitions import Partition, Partitions
+from replicasim._passes.pipeline import compile_ir
 from replicasim.ops import collectives, var_updates
 
 ALL, NONE = [[0, 1, 2, 3]], [[0], [1], [2], [3]]
@@ -119,7 +119,7 @@ def test_remote_entries_are_kept_apart():
 
 
 def test_entries_are_lumped_when_following_them_would_be_quadratic(monkeypatch):
-    monkeypatch.setattr("replicasim._compiler.versions._MOST_ENTRY_TOUCHES", 0)
+    monkeypatch.setattr("replicasim._analysis.ssa._MOST_ENTRY_TOUCHES", 0)
 
     def build():
         buffer = rs.remote_buffer((4,), rs.float32, entries=2)

@@ -3,7 +3,7 @@ import pytest
 
 import replicasim as rs
 from replicasim import ops
-from replicasim._compiler.pipeline import compile_ir
+from replicasim._passes.pipeline import compile_ir
 from tests.harness import evaluate, store
 
 mean = ops.collectives.replicated_all_reduce

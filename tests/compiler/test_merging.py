@@ -182,8 +182,8 @@ def test_bad_options(options, message):
 
 
 PRINT_SCHEDULES = """
-from replicasim._compiler.pipeline import Options, compile_ir
-from replicasim._compiler.program import walk
+from replicasim._passes.pipeline import Options, compile_ir
+from replicasim._program.program import walk
 from tests.random_programs import generate
 for seed in range(10):
     program = compile_ir(generate(seed, 4).ir, Options()).program

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import replicasim as rs
-from replicasim._compiler.pipeline import compile_ir
-from replicasim._compiler.program import Loop
 from replicasim._ir.replica import MESSAGE_LIMIT
+from replicasim._passes.pipeline import compile_ir
+from replicasim._program.program import Loop
 from replicasim.ops.collectives import (
     replicated_all_gather,
     replicated_all_reduce,

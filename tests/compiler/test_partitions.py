@@ -1,4 +1,4 @@
-from replicasim._compiler.partitions import Partitions
+from replicasim._analysis.partitions import Partitions
 from replicasim._ir.grouping import Grouping
 
 

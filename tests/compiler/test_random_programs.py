@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import replicasim as rs
-from replicasim._compiler.options import Options
-from replicasim._compiler.pipeline import compile_ir
-from replicasim._compiler.program import walk
+from replicasim._passes.pipeline import compile_ir
+from replicasim._program.options import Options
+from replicasim._program.program import walk
 from tests.random_programs import REDUCTIONS, generate
 from tests.random_shards import DETOURS
 from tests.reference import Reference

@@ -5,7 +5,7 @@ import pytest
 
 import replicasim as rs
 from replicasim import ops
-from replicasim._compiler.pipeline import compile_ir
+from replicasim._passes.pipeline import compile_ir
 from replicasim.ops import collectives
 
 A = np.arange(64 * 48, dtype=np.float32).reshape(64, 48)

@@ -6,7 +6,7 @@ import pytest
 
 import replicasim as rs
 from replicasim import ops
-from replicasim._compiler.pipeline import compile_ir
+from replicasim._passes.pipeline import compile_ir
 from replicasim._reports.tiles import shard_of_each_element, tile_of_each_element
 from replicasim.errors import ProgramError
 from replicasim.ops.collectives import (

@@ -2,12 +2,12 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from replicasim._compiler.pipeline import compile_ir
-from replicasim._estimate import calibration
-from replicasim._estimate.calibration import Measurement, fit
-from replicasim._estimate.machine import DEFAULT
-from replicasim._estimate.timing import timing
-from replicasim._estimate.work import workload
+from replicasim._cost import calibration
+from replicasim._cost.calibration import Measurement, fit
+from replicasim._cost.machine import DEFAULT
+from replicasim._cost.timing import timing
+from replicasim._cost.work import workload
+from replicasim._passes.pipeline import compile_ir
 from tests.estimate.test_machine import MACHINE
 
 

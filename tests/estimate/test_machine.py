@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from replicasim._estimate.machine import (
+from replicasim._cost.machine import (
     DEFAULT,
     Core,
     Host,

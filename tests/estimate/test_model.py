@@ -7,9 +7,9 @@ import pytest
 
 import replicasim as rs
 from replicasim import ops
-from replicasim._compiler.pipeline import compile_ir
-from replicasim._estimate.machine import DEFAULT, Link, Node
-from replicasim._estimate.work import workload
+from replicasim._cost.machine import DEFAULT, Link, Node
+from replicasim._cost.work import workload
+from replicasim._passes.pipeline import compile_ir
 from replicasim._reports.estimate import estimate
 from replicasim.ops.collectives import (
     replicated_all_gather,

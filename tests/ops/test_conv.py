@@ -7,7 +7,7 @@ import pytest
 import replicasim as rs
 from replicasim import ops
 from replicasim.errors import ProgramError
-from replicasim.ops import _convolution
+from replicasim.ops._nn import convolution
 from replicasim.ops.conv import PadType
 from tests.harness import check_gradients, evaluate, gradients
 from tests.ops.image_checks import refused_at_the_call, refused_by_the_session, tensor
@@ -94,7 +94,7 @@ def test_a_batch_may_be_unfolded_in_uneven_runs(monkeypatch):
     x, w, seed = normal((5, 1, 3, 3), (2, 1, 2, 2), (5, 2, 4, 4))
     conv = partial(ops.conv, padding=(1, 1, 1, 1))
     whole = [evaluate(conv, x, w), *gradients(conv, x, w, seed=seed)]
-    monkeypatch.setattr(_convolution, "_UNFOLDED_ELEMENTS", 128)
+    monkeypatch.setattr(convolution, "_UNFOLDED_ELEMENTS", 128)
     in_runs = [evaluate(conv, x, w), *gradients(conv, x, w, seed=seed)]
     for found, expected in zip(in_runs, whole, strict=True):
         np.testing.assert_allclose(found, expected)

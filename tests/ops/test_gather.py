@@ -6,7 +6,7 @@ import pytest
 import replicasim as rs
 from replicasim import ops
 from replicasim._tiles import Target, columns
-from replicasim.ops._gather import Gather
+from replicasim.ops._indexing.gather import Gather
 from tests.harness import check_gradients, evaluate, gradients
 from tests.ops.nn_checks import (
     assert_matches,

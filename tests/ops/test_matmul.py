@@ -4,7 +4,7 @@ import pytest
 import replicasim as rs
 from replicasim import ops
 from replicasim._tiles import Target, blocks
-from replicasim.ops._matmul import Matmul
+from replicasim.ops._math.matmul import Matmul
 from tests.harness import check_gradients, evaluate, gradients
 from tests.ops.nn_checks import (
     assert_matches,

@@ -7,7 +7,7 @@ import scipy.special
 from replicasim import ops
 from replicasim._ir.node import apply
 from replicasim.errors import ProgramError
-from replicasim.ops._softmax import SoftmaxGrad
+from replicasim.ops._nn.softmax import SoftmaxGrad
 from tests.harness import check_gradients, evaluate, gradients
 from tests.ops.nn_checks import (
     assert_matches,

@@ -5,8 +5,8 @@ import pytest
 
 import replicasim as rs
 from replicasim import ops
+from replicasim._kernels.blocked import BLOCK
 from replicasim.errors import ProgramError
-from replicasim.ops._passes import BLOCK
 from tests.harness import check_gradients, evaluate, gradients
 from tests.ops.basic_cases import (
     assert_close,

@@ -3,9 +3,9 @@ import pytest
 
 import replicasim as rs
 from replicasim import ops
+from replicasim._kernels.blocked import BLOCK
 from replicasim.errors import ProgramError
 from replicasim.ops import var_updates as updates
-from replicasim.ops._passes import BLOCK
 from tests.harness import evaluate
 from tests.ops.basic_cases import (
     assert_close,

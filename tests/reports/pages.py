@@ -7,9 +7,9 @@ import numpy as np
 
 import replicasim as rs
 from replicasim import ops
-from replicasim._checks import findings_of
-from replicasim._compiler.pipeline import compile_ir
-from replicasim._estimate.machine import DEFAULT
+from replicasim._cost.machine import DEFAULT
+from replicasim._passes.pipeline import compile_ir
+from replicasim._reports.check import findings_of
 from replicasim._reports.page import render
 from tests.harness import store
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from replicasim import Options
-from replicasim._compiler.pipeline import compile_ir
+from replicasim._passes.pipeline import compile_ir
 from replicasim._reports.tiles import TileReport, tile_of_each_element
 from tests.reports.browsing import rows, tooltip
 from tests.reports.pages import SMALL_TILES, look_alikes, page_of, spiked, varied

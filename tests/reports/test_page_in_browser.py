@@ -8,10 +8,10 @@ import pytest
 
 import replicasim as rs
 from replicasim import ops
-from replicasim._compiler.pipeline import compile_ir
+from replicasim._passes.pipeline import compile_ir
 from replicasim._reports.tiles import TileReport, shard_of_each_element, tile_of_each_element
+from replicasim._support.words import byte_size
 from replicasim._tiles import Reorder, blocks, columns, linear
-from replicasim._words import byte_size
 from tests.harness import store
 from tests.reports.browsing import picture, rows, tooltip
 from tests.reports.pages import MARKUP, SMALL_TILES, chain, load, page_of, varied

@@ -6,12 +6,12 @@ import numpy as np
 
 import replicasim as rs
 from replicasim import ops
-from replicasim._compiler.options import Options
-from replicasim._compiler.pipeline import compile_ir
+from replicasim._passes.pipeline import compile_ir
+from replicasim._program.options import Options
 from replicasim._reports.profile import profile_lines
 from replicasim._reports.recording import Recording
 from replicasim._reports.trace import shortfall, trace_text
-from replicasim._runtime.replica import Replica
+from replicasim._runtime.execute.replica import Replica
 from tests.cli.perfetto import read_trace
 from tests.harness import store
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import replicasim as rs
-from replicasim import _launch, ops
-from replicasim._compiler.fingerprint import digest, outline
-from replicasim._compiler.pipeline import compile_ir
+from replicasim import ops
+from replicasim._passes.pipeline import compile_ir
+from replicasim._program.fingerprint import digest, outline
+from replicasim._runtime.launch import environment
 from replicasim.errors import ProgramError
 from tests.harness import store
 from tests.processes import ROOT, execute
@@ -105,14 +106,14 @@ def test_another_process_finds_the_same_digests():
 
 @pytest.mark.mpi
 def test_ranks_that_update_different_variables_are_refused():
-    ir = built(updated_variable, _launch.launched().rank % 2)
+    ir = built(updated_variable, environment.launched().rank % 2)
     with pytest.raises(ProgramError, match="on other tensors"), rs.Session(ir):
         pass
 
 
 @pytest.mark.mpi
 def test_rank_zero_warns_that_its_constants_count(recwarn):
-    rank = _launch.launched().rank
+    rank = environment.launched().rank
     with rs.Session(built(DATA["number"], rank)) as session:
         (result,) = session.run().values()
     assert (result == 4).all()

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from replicasim._runtime import launcher
+from replicasim._runtime.launch import launcher
 from tests.processes import CLI, execute, mpirun, write_script
 
 # Prints the sum of a 1 from each replica, and whether this process is a rank.

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from replicasim._runtime import launcher, limits, start
+from replicasim._runtime.launch import launcher, limits, start
 from replicasim.errors import LaunchError
 from tests.processes import CLI, execute, mounting, mpirun, write_script
 from tests.runtime.test_launchers import COUNTING

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import replicasim as rs
-from replicasim import _launch, ops
+from replicasim import ops
+from replicasim._runtime.launch import environment
 from replicasim.errors import ProgramError
 from tests.harness import evaluate, store
 from tests.processes import Job, cli, execute, write_script
@@ -113,7 +114,7 @@ def test_popdist_under_a_bare_launcher_and_without_one(tmp_path):
 
 @pytest.mark.mpi
 def test_rank_zeros_data_counts_and_all_get_the_outputs():
-    rank = _launch.launched().rank
+    rank = environment.launched().rank
     found = evaluate(
         lambda x: x + rs.variable(100 * (rank + 1)), np.int32([1, 2, 3]) + rank, replicas=3
     )
@@ -124,7 +125,7 @@ def test_rank_zeros_data_counts_and_all_get_the_outputs():
 def test_host_copies_become_rank_zeros():
     ir = rs.Ir(2)
     with ir.main_graph:
-        w = rs.variable(_launch.launched().rank + 5)
+        w = rs.variable(environment.launched().rank + 5)
         store(w)
     with rs.Session(ir) as session:
         assert session.get_tensor_data(w) == 5
@@ -132,7 +133,7 @@ def test_host_copies_become_rank_zeros():
 
 @pytest.mark.mpi
 def test_ranks_stay_in_step_after_building_different_graphs():
-    shape = (2, 3 if _launch.launched().rank == 1 else 4)
+    shape = (2, 3 if environment.launched().rank == 1 else 4)
     with pytest.raises(ProgramError, match=r"rank 1: stream 'h2d_stream': float32 \(3,\)"):
         evaluate(ops.negate, np.ones(shape, np.float32), replicas=2)
     assert list(evaluate(ops.negate, [1, 2], replicas=2)) == [-1, -2]
@@ -140,7 +141,7 @@ def test_ranks_stay_in_step_after_building_different_graphs():
 
 @pytest.mark.mpi
 def test_popdist_variables_are_global():
-    rank, size = _launch.launched()
+    rank, size = environment.launched()
     ir = rs.Ir("popdist")
     ir.num_host_transfers = 2
     with ir.main_graph:

@@ -6,14 +6,14 @@ import pytest
 
 import replicasim as rs
 from replicasim import ops
-from replicasim._compiler.options import Options
-from replicasim._compiler.pipeline import compile_ir
-from replicasim._compiler.program import walk
+from replicasim._passes.pipeline import compile_ir
+from replicasim._program.options import Options
+from replicasim._program.program import walk
 from replicasim._reports.recording import Recording
-from replicasim._runtime import recorder
-from replicasim._runtime.flow import BoundBlock
-from replicasim._runtime.recorder import Kind, Recorder, clock_offset
-from replicasim._runtime.replica import Replica
+from replicasim._runtime.execute import recorder
+from replicasim._runtime.execute.executor import BoundBlock
+from replicasim._runtime.execute.recorder import Kind, Recorder, clock_offset
+from replicasim._runtime.execute.replica import Replica
 from tests.harness import store
 
 collectives = ops.collectives

@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from replicasim import _launch
+from replicasim._runtime.launch import environment
 from tests.processes import Job, execute, write_script
 from tests.runtime.ways import command, each_way
 
@@ -95,9 +95,9 @@ def test_an_idle_rank_uses_under_two_percent_of_a_core(tmp_path, way):
 def test_host_messages_over_the_limit_go_in_pieces(size):
     from mpi4py import MPI
 
-    from replicasim._runtime.mpi import MpiChannel
+    from replicasim._runtime.comm.world import MpiChannel
 
-    rank, data = _launch.launched().rank, np.arange(size).astype(np.uint8)
+    rank, data = environment.launched().rank, np.arange(size).astype(np.uint8)
     channel = MpiChannel(MPI.COMM_WORLD, rank ^ 1, limit=64)
     channel.send(7, data)
     assert len(channel._sending) == max(1, -(-size // 64))

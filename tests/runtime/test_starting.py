@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import replicasim as rs
-from replicasim._runtime import launcher, start
+from replicasim._runtime.launch import launcher, start
 from replicasim.errors import LaunchError
 from tests.harness import evaluate
 from tests.processes import CLI, cli, execute, mpirun, write_script

@@ -3,8 +3,8 @@ import pytest
 
 import replicasim as rs
 from replicasim import ops
-from replicasim._compiler.pipeline import compile_ir
-from replicasim._runtime.updates import with_updates_joined
+from replicasim._passes.pipeline import compile_ir
+from replicasim._runtime.execute.updates import with_updates_joined
 
 # The third does not fill its cache line, so a gap follows it.
 SHAPES = [(4, 4), (32,), (3,), (16,), (2, 8)]

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import replicasim as rs
 from replicasim import ops
-from replicasim._compiler.pipeline import compile_ir
+from replicasim._passes.pipeline import compile_ir
 from replicasim.transforms import autodiff
 from tests.harness import check_gradients, evaluate, gradients, store
 from tests.transforms.test_gradients import A, B, called, graph_of, wave

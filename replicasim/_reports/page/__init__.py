@@ -7,18 +7,18 @@ from importlib.resources import files
 
 import jinja2
 
-from replicasim._checks import Finding
-from replicasim._compiler.pipeline import Compiled, collector_paused
-from replicasim._estimate.machine import Machine
+from replicasim._cost.machine import Machine
 from replicasim._ir.ir import Ir
 from replicasim._ir.tensor import Tensor
+from replicasim._passes.pipeline import Compiled, collector_paused
+from replicasim._reports.check import Finding
 from replicasim._reports.estimate import assumptions, estimate
 from replicasim._reports.page import drawings
 from replicasim._reports.page.steps import packed_schedules
 from replicasim._reports.schedule import totals
 from replicasim._reports.tiles import NOT_COUNTED, TileReport
-from replicasim._source import Source
-from replicasim._words import byte_size, counted, duration
+from replicasim._support.source import Source
+from replicasim._support.words import byte_size, counted, duration
 
 # In the order that they run: each may use those before it.
 _SCRIPTS = (

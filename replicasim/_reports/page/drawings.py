@@ -2,12 +2,12 @@
 
 from collections import Counter
 
-from replicasim._compiler.pipeline import Compiled
-from replicasim._compiler.program import Program, walk
 from replicasim._ir.grouping import Grouping
 from replicasim._ir.ir import Ir
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import Variable
+from replicasim._passes.pipeline import Compiled
+from replicasim._program.program import Program, walk
 from replicasim._reports.page.steps import Numbering
 from replicasim._reports.schedule import Json, describe_grouping
 from replicasim._reports.tiles import IpuMemory, TileReport

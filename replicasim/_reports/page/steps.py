@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
-from replicasim._compiler.pipeline import Compiled
-from replicasim._compiler.program import Program, Step
+from replicasim._passes.pipeline import Compiled
+from replicasim._program.program import Program, Step
 from replicasim._reports.explain import explain
 from replicasim._reports.schedule import Json, describe_steps
-from replicasim._source import Source
+from replicasim._support.source import Source
 
 
 class Numbering(dict[Any, int]):

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from replicasim._arrays import Array, Call
 from replicasim._ir.context import context
 from replicasim._ir.cost import Cost, copy
 from replicasim._ir.grouping import Grouping, ReplicaGrouping, plain_grouping
@@ -17,6 +16,7 @@ from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica, pieces
 from replicasim._ir.routes import Route, unaligned
 from replicasim._ir.spec import TensorSpec
+from replicasim._support.arrays import Array, Call
 from replicasim.dtypes import dtype
 from replicasim.errors import ProgramError
 

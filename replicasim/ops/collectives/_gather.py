@@ -7,7 +7,6 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from replicasim._arrays import Array, Call
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
 from replicasim._ir.grouping import ReplicaGrouping
@@ -16,9 +15,10 @@ from replicasim._ir.op import bind_copy
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
+from replicasim._support.arrays import Array, Call
 from replicasim._tiles import Reorder
 from replicasim.ops._axes import checked_axis
-from replicasim.ops._shape import reshaped
+from replicasim.ops._indexing.shape import reshaped
 from replicasim.ops.collectives._exchange import (
     Collective,
     Grouped,
@@ -35,7 +35,7 @@ from replicasim.ops.collectives._reduction import bind_move
 OutputShape = Literal["new_axis", "concat", "meta_shape", "auto"]
 
 
-def bind_deal(rows: Array, whole: Array, reorder: Reorder | None) -> Iterator[Call]:
+def bind_scatter(rows: Array, whole: Array, reorder: Reorder | None) -> Iterator[Call]:
     """Deal a tensor's elements out to `rows`, a row for each member, and zero the padding."""
     if reorder is not None:
         yield from reorder.bind_rearrange(whole, rows)
@@ -48,7 +48,7 @@ def bind_deal(rows: Array, whole: Array, reorder: Reorder | None) -> Iterator[Ca
             yield bind_copy(rows[full, :rest], flat[whole.size - rest :])
 
 
-def deal_cost(whole: TensorSpec, members: int, reorder: Reorder | None) -> Cost:
+def scatter_cost(whole: TensorSpec, members: int, reorder: Reorder | None) -> Cost:
     """Dealing a tensor out to its members' rows, or putting it together from them."""
     if reorder is None:
         return cost.copy(whole, whole) + Cost(rows=members)
@@ -119,7 +119,7 @@ class AllGather(Collective):
         elif self.output_shape != "meta_shape" and self.axis == 0:
             return total if size > 1 else cost.copy(outputs[0].spec, inputs[0].spec)
         for member, (out, _) in zip(members, outputs, strict=True):
-            total += deal_cost(out, size, member.reorder) + Cost(scratch=out.nbytes)
+            total += scatter_cost(out, size, member.reorder) + Cost(scratch=out.nbytes)
         return total
 
     def traffic(
@@ -175,7 +175,7 @@ class ShardSlice(Grouped):
         return self.reorder.bind_shard(x, self.grouping.position_of(replica.index), out)
 
     def cost(self, out: TensorSpec, x: TensorSpec) -> Cost:
-        return deal_cost(x, self.grouping.size, self.reorder) * (1 / self.grouping.size)
+        return scatter_cost(x, self.grouping.size, self.reorder) * (1 / self.grouping.size)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return reshaped(apply(AllGather(self.grouping, "meta_shape"), g=g), x.shape)

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from replicasim._arrays import Array, Call
 from replicasim._ir.locations import Placement
 from replicasim._ir.node import add_node, numbered
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
+from replicasim._support.arrays import Array, Call
 from replicasim.errors import ProgramError, UndefinedValue
 from replicasim.ops.collectives._reduce import reduction_of
 from replicasim.ops.collectives._reduction import CollectiveOps, Reduction, wire_for

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from replicasim import ops
-from replicasim._arrays import Array, Call
 from replicasim._ir.cost import Cost
 from replicasim._ir.grouping import Grouping, ReplicaGrouping
 from replicasim._ir.ir import Ir
@@ -17,8 +16,9 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.routes import Route, aligned
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
+from replicasim._support.arrays import Array, Call
 from replicasim._tiles import Reorder
-from replicasim.ops._shape import reshaped
+from replicasim.ops._indexing.shape import reshaped
 from replicasim.ops.collectives._exchange import (
     Collective,
     Operands,
@@ -29,7 +29,7 @@ from replicasim.ops.collectives._exchange import (
     packing_cost,
     shard_size,
 )
-from replicasim.ops.collectives._gather import AllGather, bind_deal, deal_cost
+from replicasim.ops.collectives._gather import AllGather, bind_scatter, scatter_cost
 from replicasim.ops.collectives._reduction import (
     CollectiveOps,
     Reduction,
@@ -116,7 +116,7 @@ class AllReduce(Reducing):
         # Each member reduces one part, so that no replica holds every other's whole tensor.
         part = replica.scratch((shard_size(flat.size, self.grouping.size),), flat.dtype)
         rows = replica.scratch((self.grouping.size, part.size), flat.dtype)
-        yield from bind_deal(rows, flat, None)
+        yield from bind_scatter(rows, flat, None)
         yield from self._scatter(replica, wire, part, rows)
         yield from replica.group(self.grouping).all_gather(rows, part)
         yield bind_copy(flat, rows.reshape(-1)[: flat.size])
@@ -202,7 +202,7 @@ class ReduceScatter(Reducing):
         else:
             rows = replica.scratch((size, flat.size), first.dtype)
             for member, x, block in zip(members, inputs, columns(rows, outputs), strict=True):
-                yield from bind_deal(block, x, member.reorder)
+                yield from bind_scatter(block, x, member.reorder)
         if rows.dtype != wire.dtype:
             narrow, rows = rows, replica.scratch(rows.shape, wire.dtype)
             yield bind_copy(rows, narrow)
@@ -226,7 +226,7 @@ class ReduceScatter(Reducing):
         total = wire.cost(size * length, length, size) + buffer_cost(outputs, wire.dtype)
         if len(members) > 1 or self.reorder is not None or first.nelms != size * length:
             for member, (x, _) in zip(members, inputs, strict=True):
-                total += deal_cost(x, size, member.reorder) + Cost(scratch=x.nbytes)
+                total += scatter_cost(x, size, member.reorder) + Cost(scratch=x.nbytes)
         if first.dtype.as_numpy() != wire.dtype:
             total += packing_cost(inputs, wire.dtype)
             total += Cost(scratch=size * length * wire.dtype.itemsize)

@@ -12,11 +12,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from replicasim._arrays import Array, Call, same_memory
 from replicasim._ir.cost import Cost
 from replicasim._ir.op import bind_copy
 from replicasim._ir.replica import NativeReduction, Replica
-from replicasim.ops._arithmetic import bind_divide
+from replicasim._support.arrays import Array, Call, same_memory
+from replicasim.ops._math.arithmetic import bind_divide
 
 CollectiveOps = Literal["add", "mean", "mul", "min", "max", "and", "or", "square_add"]
 

@@ -1,0 +1,1 @@
+"""Facts about a Program that passes and reports read. Nothing here changes one."""

@@ -1,0 +1,1 @@
+"""The faults and notes that `check` reports, one file a kind."""

@@ -1,0 +1,250 @@
+"""Findings about values that may differ where they must be equal."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from replicasim._analysis.accumulators import local_accumulators
+from replicasim._analysis.equality import Equality
+from replicasim._analysis.findings.finding import Finding, finding
+from replicasim._analysis.findings.provenance import Trail, trails_to_differences
+from replicasim._analysis.findings.wording import described, group_argument, some_replicas
+from replicasim._analysis.partitions import Partition
+from replicasim._analysis.ssa import SsaValue
+from replicasim._program.program import VariableSlot, walk
+from replicasim._support.source import Source
+from replicasim.ops._transfers.host import HostLoad
+from replicasim.ops._transfers.remote import RemoteTransfer
+from replicasim.ops.collectives._exchange import Exchange, Grouped
+from replicasim.ops.collectives._gather import OwnSlice, ShardSlice
+from replicasim.ops.collectives._reduce import AllReduce
+
+
+@dataclass(eq=False)
+class _Fault:
+    code: str
+    tensor: str
+    source: Source
+    trail: Trail
+    wanted: Partition
+    # The first line of the message, and how to mend it if the difference was not meant.
+    headline: str
+    remedy: str
+    alternative: str | None = None
+
+
+def divergences(equality: Equality) -> Iterator[Finding]:
+    """The faults that have causes of their own, then those that follow from one of them."""
+    search = _Search(equality)
+    faults = [*search.variables(), *search.slices(), *search.branches()]
+    causes = _causes(faults, search.trails)
+    for fault in sorted(faults, key=lambda fault: causes[fault] is not fault):
+        cause = causes[fault]
+        if cause is fault:
+            lines = list(_explanation(fault, search))
+        else:
+            lines = [
+                f"This follows from the difference that reaches '{cause.tensor}' ({cause.source}). "
+                "Mend that first."
+            ]
+        yield finding(fault.code, fault.tensor, fault.source, fault.headline, *lines)
+
+
+class _Search:
+    def __init__(self, equality: Equality) -> None:
+        self.equality, self.versions = equality, equality.versions
+        self.trails: dict[Partition, dict[SsaValue, Trail]] = {}
+        self._splits: dict[tuple[Partition, Partition], str] = {}
+
+    def _trail(self, version: SsaValue, wanted: Partition) -> Trail | None:
+        if self.equality[version] >= wanted:
+            return None
+        if wanted not in self.trails:
+            self.trails[wanted] = trails_to_differences(self.equality, wanted)
+        return self.trails[wanted][version]
+
+    def start_of(self, fault: _Fault) -> SsaValue:
+        """Where the part of a difference starts that the reductions on its way do not remove."""
+        trail, wanted = fault.trail, fault.wanted
+        while (reduction := trail.survived) and reduction.step and reduction.step.grouping:
+            across = wanted & self.equality.partitions.of(reduction.step.grouping).positions
+            earlier = None if across is wanted else self._trail(reduction.inputs[0], across)
+            if earlier is None:
+                break
+            trail, wanted = earlier, across
+        return trail.start
+
+    def _where(self, trail: Trail, wanted: Partition) -> str:
+        key = wanted, self.equality[trail.version]
+        if key not in self._splits:
+            self._splits[key] = some_replicas(wanted.first_split(key[1]))
+        return self._splits[key]
+
+    def variables(self) -> Iterator[_Fault]:
+        exempt = local_accumulators(self.versions.program)
+        for slot in self.versions.program.variables:
+            if slot.all_replicas or slot.name in exempt:
+                continue
+            wanted = self.equality.promise(slot)
+            if trail := self._trail(self.versions.fetched[slot.name], wanted):
+                what = "a shard of variable" if slot.reorder else "variable"
+                group = ", group=..." if slot.reorder else group_argument(slot.grouping)
+                yield _Fault(
+                    "diverging-variable",
+                    slot.name,
+                    _first_write(trail, slot),
+                    trail,
+                    wanted,
+                    f"{what} '{slot.name}' should be equal on {self._where(trail, wanted)}, "
+                    "but its update may differ between them.",
+                    "Reduce the gradient first: "
+                    f'ops.collectives.replicated_all_reduce(grad, "mean"{group}).',
+                    "If the variable is meant to differ, give it a replica_grouping, or "
+                    'retrieval_mode="all_replicas".',
+                )
+
+    def slices(self) -> Iterator[_Fault]:
+        for version in self.versions.all:
+            if (step := version.step) and isinstance(step.op, ShardSlice | OwnSlice):
+                name, wanted = step.inputs[0].name, self.equality.partitions.of(step.op.grouping)
+                if trail := self._trail(version.inputs[0], wanted):
+                    yield _Fault(
+                        "unreduced-slice",
+                        name,
+                        step.source,
+                        trail,
+                        wanted,
+                        f"{step.op.label} cuts up '{name}', which may differ between "
+                        f"{self._where(trail, wanted)}, so the parts do not make one tensor.",
+                        "All-reduce it first, or reduce and cut it in one step with "
+                        "ops.collectives.replicated_reduce_scatter.",
+                    )
+
+    def branches(self) -> Iterator[_Fault]:
+        for branch, condition in self.versions.conditions.items():
+            for step in walk([branch]):
+                if not step.grouping:
+                    continue
+                name, wanted = branch.inputs[0].name, self.equality.partitions.of(step.grouping)
+                if trail := self._trail(condition, wanted):
+                    yield _Fault(
+                        "divergent-branch",
+                        name,
+                        branch.source,
+                        trail,
+                        wanted,
+                        f"the condition '{name}' may differ between {self._where(trail, wanted)}, "
+                        f"but all of them or none must reach {step.op.label} ({step.source}).",
+                        "Make the condition equal first: ops.collectives.replicated_all_reduce("
+                        f'condition, "or"{group_argument(step.grouping)}).',
+                    )
+                    break
+
+
+def _first_write(trail: Trail, slot: VariableSlot) -> Source:
+    """The line at which the difference enters a variable."""
+    source = slot.source
+    here: Trail | None = trail
+    while here:
+        version = here.version
+        if version.branch and here.enters_by_condition:
+            return version.branch.source
+        if version.step and version.view:
+            if version.view.buffer is not slot.view.buffer:
+                break
+            source = version.step.source
+        here = here.before
+    return source
+
+
+def _last_stretch(trail: Trail) -> Iterator[Trail]:
+    """A trail from its end back to the gradient: through the optimiser's elementwise arithmetic."""
+    here: Trail | None = trail
+    while here:
+        yield here
+        step = here.version.step
+        if step and not (step.op.elementwise or isinstance(step.op, Grouped | RemoteTransfer)):
+            return
+        here = here.before
+
+
+def _causes(
+    faults: list[_Fault], trails: dict[Partition, dict[SsaValue, Trail]]
+) -> dict[_Fault, _Fault]:
+    """For each fault, the one to mend first: that whose gradient its own difference comes from."""
+    owners: dict[SsaValue, _Fault] = {}
+    for fault in sorted(faults, key=lambda fault: fault.trail.length):
+        for trail in _last_stretch(fault.trail):
+            if trail.version in owners:
+                break
+            owners[trail.version] = fault
+
+    earliest: dict[Trail | None, _Fault] = {}
+    for tree in trails.values():
+        for trail in tree.values():
+            if owner := earliest.get(trail.before) or owners.get(trail.version):
+                earliest[trail] = owner
+    blamed = {fault: earliest[fault.trail] for fault in faults}
+    return {fault: cause if blamed[cause] is cause else fault for fault, cause in blamed.items()}
+
+
+def _explanation(fault: _Fault, search: _Search) -> Iterator[str]:
+    start = search.start_of(fault)
+    survived = fault.trail.survived.step if fault.trail.survived else None
+    origin, cure = _origin(start, search.equality)
+    if survived and isinstance(survived.op, Grouped):
+        yield (
+            f"The difference starts at {origin}, and {survived.op.label} ({survived.source}) over "
+            f"{described(survived.op.grouping)} does not remove it."
+        )
+    else:
+        yield f"The difference starts at {origin} and no all-reduce removes it."
+
+    stretch = list(_last_stretch(fault.trail))
+    branch = next((trail.version.branch for trail in stretch if trail.enters_by_condition), None)
+    on_stretch = any(trail.version.step is survived for trail in stretch)
+    if branch:
+        yield (
+            f"It decides the branch at {branch.source}. Make the condition equal first: "
+            'ops.collectives.replicated_all_reduce(condition, "or").'
+        )
+    elif survived and on_stretch and start.variable:
+        yield f"All-reduce the partial results that are computed from '{start.variable.name}'."
+    elif survived and on_stretch and isinstance(survived.op, AllReduce):
+        yield f"Give the reduction at {survived.source} groups that hold those replicas together."
+    elif survived and on_stretch:
+        yield (
+            "All-reduce the scattered parts between the groups, or scatter over all the replicas. "
+            "Then all-gather them, unless a shard is wanted."
+        )
+    elif cure and _is_setting(start) and stretch[-1].version is start:
+        cure += " If not, all-reduce it."
+    else:
+        yield fault.remedy
+    if advice := cure or fault.alternative:
+        yield advice
+
+
+def _is_setting(start: SsaValue) -> bool:
+    """Whether it is one float, such as a learning rate, which it would be odd to reduce."""
+    view = start.view
+    return view is not None and view.spec.nelms == 1 and view.spec.dtype.is_floating_point
+
+
+def _origin(start: SsaValue, equality: Equality) -> tuple[str, str | None]:
+    """Where a difference starts, and what would remove it there, if anything."""
+    if slot := start.variable:
+        return f"variable '{slot.name}' ({slot.source})", None
+    assert start.step
+    op = start.step.op
+    if isinstance(op, HostLoad):
+        stream = next(s for s in equality.versions.program.inputs if s.name == op.stream)
+        return f"stream '{stream.name}' ({stream.source})", (
+            f"If '{stream.name}' brings these replicas the same data, say so: "
+            f"h2d_stream(..., equal_within=grouping), or check --equal-stream {stream.name}."
+        )
+    place = f"{op.label} ({start.step.source})"
+    if not op.deterministic:
+        return place, "If equal inputs give that op equal results, declare it deterministic."
+    if isinstance(op, Exchange) and op.grouping.count > 1:
+        return place, None
+    return place, "That op gives each member its own part; an all-gather puts the parts together."

@@ -1,0 +1,33 @@
+"""What a check reports."""
+
+from dataclasses import dataclass
+
+from replicasim._support.source import Source
+
+NOTES = frozenset({"redundant-collective"})
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A fault in how a program uses its replicas, or a note on it, at a line of the user's."""
+
+    code: str
+    # The name of the variable or tensor concerned.
+    tensor: str
+    file: str
+    line: int
+    # What is wrong, where it starts and how to mend it, a line for each.
+    message: str
+
+    @property
+    def is_fault(self) -> bool:
+        """False for a note, which is about cost and not about results."""
+        return self.code not in NOTES
+
+    def __str__(self) -> str:
+        first, *rest = self.message.splitlines()
+        return "\n  ".join([f"{Source(self.file, self.line)}: {first} [{self.code}]", *rest])
+
+
+def finding(code: str, tensor: str, source: Source, *lines: str) -> Finding:
+    return Finding(code, tensor, source.file, source.line, "\n".join(lines))

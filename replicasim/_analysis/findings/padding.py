@@ -1,0 +1,231 @@
+"""What the padding of each shard holds, and the reductions that it spoils.
+
+Ops are asked by running their kernels. Made-up numbers stand in for values that are known only at
+run time, and a result that is the same for all of them is taken not to depend on them.
+"""
+
+import math
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator
+from enum import Enum
+
+import numpy as np
+
+from replicasim._analysis.findings.finding import Finding, finding
+from replicasim._analysis.findings.probe import probe
+from replicasim._analysis.ssa import SsaForm, SsaValue
+from replicasim._ir.op import Copy
+from replicasim._program.program import Step
+from replicasim._program.storage import View
+from replicasim._support.arrays import Array
+from replicasim.ops._transfers.remote import RemoteTransfer
+from replicasim.ops.collectives._exchange import Grouped
+from replicasim.ops.collectives._reduce import AllReduce
+
+
+class _Fill(Enum):
+    VARIES = "varies"
+    # A member of its own, since NaN is not equal to itself.
+    NAN = "NaN"
+
+
+Fill = complex | _Fill
+
+# Rates and scales, and for integers, counts.
+_STAND_INS = ((0.375, 2), (0.8125, 3))
+# Real elements: all above zero, then all below, so that a minimum and a maximum both show.
+_SAMPLES = (np.array([1.5, 2.25, 4.0]), np.array([-1.5, -2.25, -4.0]))
+# How many ops back samples start, so that the maximum of absolute values sees no negative ones.
+_SAMPLE_DEPTH = 4
+
+
+# A part's first version, and its length.
+Part = tuple[SsaValue, int]
+
+
+def _spread(parts: Iterable[Part]) -> dict[SsaValue, Part]:
+    """The versions that are laid out like one of these parts, each with that part."""
+    reached = {part[0]: part for part in parts}
+    queue = deque(reached)
+    while queue:
+        version = queue.popleft()
+        part = reached[version]
+        for user in version.users:
+            if user not in reached and _keeps_places(user, version, part[1]):
+                reached[user] = part
+                queue.append(user)
+    return reached
+
+
+def _keeps_places(user: SsaValue, source: SsaValue, length: int) -> bool:
+    if user.step is None or user.view is None:
+        return user.branch is None or source is not user.inputs[-1]
+    op, spec = user.step.op, user.view.spec
+    if isinstance(op, RemoteTransfer):
+        return source is user.inputs[0]
+    if not (op.elementwise or isinstance(op, AllReduce) or spec.meta_shape):
+        return False
+    reads = (view for view, given in zip(user.reads, user.inputs, strict=False) if given is source)
+    return spec.nelms == length and any(view.spec.nelms == length for view in reads)
+
+
+def padded_reductions(versions: SsaForm) -> Iterator[Finding]:
+    padded = _spread(filter(None, map(_padded_part, versions.all)))
+    reductions = [version for version in versions.all if padded and _reduces(version, padded)]
+    if not reductions:
+        return
+    padding = _Padding(versions, padded)
+    for version in reductions:
+        if version.step and padding.changes(version):
+            yield padding.report(version, version.step)
+
+
+def _padded_part(version: SsaValue) -> Part | None:
+    if (slot := version.variable) and slot.reorder:
+        length, shards, whole = slot.view.spec.nelms, slot.reorder.shards, slot.spec.nelms
+    elif version.step and version.view and version.step.op.cuts_shard:
+        assert isinstance(version.step.op, Grouped)
+        length, shards = version.view.spec.nelms, version.step.op.grouping.size
+        whole = math.prod(version.view.spec.meta_shape)
+    else:
+        return None
+    return (version, length) if length * shards > whole else None
+
+
+def _reduces(version: SsaValue, padded: dict[SsaValue, Part]) -> bool:
+    if version.step is None or version.view is None or version.view.spec.nelms != 1:
+        return False
+    op = version.step.op
+    if op.elementwise or op.moves_data or isinstance(op, Grouped):
+        return False
+    return any(_covers(view, given, padded) for view, given in _operands(version))
+
+
+def _operands(version: SsaValue) -> Iterator[tuple[View, SsaValue]]:
+    return zip(version.reads, version.inputs, strict=False)
+
+
+def _covers(view: View, given: SsaValue, padded: dict[SsaValue, Part]) -> bool:
+    return given in padded and view.spec.nelms == padded[given][1]
+
+
+class _Padding:
+    def __init__(self, versions: SsaForm, padded: dict[SsaValue, Part]) -> None:
+        self._padded = padded
+        self._answers: dict[Hashable, Fill] = {}
+        # The value in a shard's padding, or in all of a constant. SsaForm not yet met are absent.
+        self._fills: dict[SsaValue, Fill] = {}
+        pending = deque(versions.all)
+        queued = set(pending)
+        while pending:
+            version = pending.popleft()
+            queued.remove(version)
+            old, new = self._fills.get(version), self._fill(version)
+            if old is not _Fill.VARIES and new != old:
+                self._fills[version] = new if old is None else _Fill.VARIES
+                pending += (user for user in dict.fromkeys(version.users) if user not in queued)
+                queued.update(version.users)
+
+    def _fill(self, version: SsaValue) -> Fill:
+        step, view = version.step, version.view
+        if version.variable:
+            return 0 if version.variable.reorder else _Fill.VARIES
+        if view is None:
+            sides = version.inputs[:-1] if version.branch else version.inputs
+            fills = {self._fills[side] for side in sides if side in self._fills} or {0}
+            return fills.pop() if len(fills) == 1 else _Fill.VARIES
+        if step is None:
+            data = view.buffer.data
+            return _fill_of(data) if data is not None and data.size == 1 else _Fill.VARIES
+
+        given = tuple(self._fills[source] for _, source in _operands(version))
+        if step.op.cuts_shard:
+            return 0
+        if isinstance(step.op, AllReduce):
+            return 0 if given == (0,) else _Fill.VARIES
+        if isinstance(step.op, Copy | RemoteTransfer):
+            return given[0]
+        if version not in self._padded and not view.spec.meta_shape:
+            return _Fill.VARIES
+        views = step.outputs + step.inputs
+        question = step.op, given, views.index(view), *(v.spec.dtype for v in views)
+        if question not in self._answers:
+            self._answers[question] = self._ask(step, view, given)
+        return self._answers[question]
+
+    def _ask(self, step: Step, result: View, given: tuple[Fill, ...]) -> Fill:
+        answers = set()
+        for trial in range(len(_STAND_INS)):
+            inputs = [_example(f, v, trial) for f, v in zip(given, step.inputs, strict=True)]
+            answer = probe(step, inputs, result, 1)
+            answers.add(_Fill.VARIES if answer is None else _fill_of(answer))
+        return answers.pop() if len(answers) == 1 else _Fill.VARIES
+
+    def changes(self, reduction: SsaValue) -> bool:
+        """Whether a reduction gives another result with the padding than without it."""
+        assert reduction.step and reduction.view
+        for sample in _SAMPLES:
+            bare, whole = [], []
+            for view, given in _operands(reduction):
+                bare.append(self._elements(view, given, sample, _SAMPLE_DEPTH))
+                last = [_example(self._fills[given], view, 0)] if bare[-1].size > 1 else []
+                whole.append(np.concatenate([bare[-1], *last]))
+            without, within = (probe(reduction.step, x, reduction.view, 1) for x in (bare, whole))
+            if without is None or within is None:
+                return any(self._fills[v] != 0 for v in reduction.inputs if v in self._padded)
+            if not np.allclose(without, within, equal_nan=True):
+                return True
+        return False
+
+    def _elements(self, view: View, version: SsaValue, sample: Array, depth: int) -> Array:
+        """What some real elements of an operand could be."""
+        if view.spec.nelms == 1 and version not in self._padded:
+            return _example(self._fills[version], view, 0)
+        step = version.step
+        if depth and step and version.view and step.op.elementwise and version in self._padded:
+            inputs = [
+                self._elements(v, given, sample, depth - 1) for v, given in _operands(version)
+            ]
+            if (result := probe(step, inputs, version.view, sample.size)) is not None:
+                return result
+        kind = view.spec.dtype.as_numpy().kind
+        return sample > 0 if kind == "b" else abs(sample) if kind == "u" else sample
+
+    def report(self, reduction: SsaValue, step: Step) -> Finding:
+        view, given = next(pair for pair in _operands(reduction) if _covers(*pair, self._padded))
+        fill, first = self._fills[given], self._padded[given][0]
+        cut = first.step.source if first.step else first.variable.source if first.variable else ""
+        if fill == 0:
+            cause = f"The shard is padded with zeros ({cut}), and {step.op.label} counts them."
+            remedy = (
+                "All-gather the shard first, or for a mean, sum it and divide by the whole "
+                "tensor's element count."
+            )
+        else:
+            held = "NaN" if fill is _Fill.NAN else "other values" if fill is _Fill.VARIES else fill
+            cause = f"The padding starts as zeros ({cut}), but here it holds {held}."
+            remedy = "All-gather the shard first, or multiply it by a shard of a tensor of ones."
+        return finding(
+            "padding-in-reduction",
+            view.name,
+            step.source,
+            f"{step.op.label} covers the padding of the shard '{view.name}', "
+            "which changes its result.",
+            cause,
+            remedy,
+        )
+
+
+def _fill_of(element: Array) -> Fill:
+    if element.dtype.kind not in "biufc":
+        return _Fill.VARIES
+    value: complex = element.item()
+    return value if value == value else _Fill.NAN
+
+
+def _example(fill: Fill, view: View, trial: int) -> Array:
+    """One element that holds a fill, or a stand-in for it."""
+    if fill is not _Fill.VARIES:
+        return np.array([np.nan if fill is _Fill.NAN else fill])
+    kind = view.spec.dtype.as_numpy().kind
+    return np.array([trial == 0 if kind == "b" else _STAND_INS[trial][kind in "iu"]])

@@ -1,0 +1,57 @@
+"""The way by which a difference between replicas reaches a value."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+
+from replicasim._analysis.equality import Equality
+from replicasim._analysis.partitions import Partition
+from replicasim._analysis.ssa import SsaValue
+from replicasim.ops.collectives._reduce import Reducing
+
+
+@dataclass(eq=False, slots=True)
+class Trail:
+    """A shortest way from where a difference starts to `version`."""
+
+    version: SsaValue
+    before: Trail | None
+    start: SsaValue
+    length: int
+    # The last reduction on the way, which the difference survived.
+    survived: SsaValue | None
+
+    def extended(self, version: SsaValue) -> Trail:
+        step = version.step
+        survived = version if step and isinstance(step.op, Reducing) else self.survived
+        return Trail(version, self, self.start, self.length + 1, survived)
+
+    @property
+    def enters_by_condition(self) -> bool:
+        """Whether the last move is from a branch's condition to what the branch writes."""
+        version = self.version
+        return bool(version.branch and self.before and self.before.version is version.inputs[-1])
+
+
+def trails_to_differences(equality: Equality, wanted: Partition) -> dict[SsaValue, Trail]:
+    """A trail for each version that may differ inside a set of `wanted`, after those it extends."""
+    differing = [v for v in equality.versions.all if not equality[v] >= wanted]
+    unreached = set(differing)
+    # A scatter or slice makes members differ by design, so it is blamed only if nothing else is.
+    sources = [v for v in differing if not v.reads and not equality.at_best(v) >= wanted]
+    makers = [
+        v for v in differing if not equality.at_best(v) & equality.passed_on(v, wanted) >= wanted
+    ]
+    trails: dict[SsaValue, Trail] = {}
+    for starts in (sources, makers):
+        queue = deque(Trail(v, None, v, 0, None) for v in starts if v in unreached)
+        unreached.difference_update(starts)
+        while queue:
+            trail = queue.popleft()
+            trails[trail.version] = trail
+            for user in trail.version.users:
+                if user in unreached:
+                    unreached.remove(user)
+                    queue.append(trail.extended(user))
+    return trails

@@ -1,1 +1,0 @@
-"""Predicting a program's time: what it does, what a machine charges, and measuring the machine."""

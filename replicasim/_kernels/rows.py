@@ -1,0 +1,44 @@
+"""Quick kernels for matrices and their rows, where NumPy's obvious call is slow."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from replicasim._ir.replica import Replica
+from replicasim._support.arrays import Array, Call
+
+# `dot` starts a microsecond sooner than `matmul`, but clears its result first.
+_LARGEST_DOT = 4096
+# Past this length, BLAS's running sums lose digits that NumPy's pairwise sum keeps.
+_LONGEST_BLAS_SUM = 4096
+
+
+def bind_product(out: Array, a: Array, b: Array) -> Call:
+    """A call that writes the matrix product `a @ b` to `out`."""
+    suits_dot = (
+        out.flags.c_contiguous
+        # `dot` takes a lone element for a scale factor, and skips the product if that is 0.
+        and all(x.ndim <= 2 and x.size > 1 and x.flags.forc for x in (a, b))
+        and a.dtype == b.dtype == out.dtype
+    )
+    # `matmul` does not give BLAS a column times a row.
+    if suits_dot and (out.size <= _LARGEST_DOT or a.shape[-1] == 1):
+        return partial(a.dot, b, out)
+    return partial(np.matmul, a, b, out, casting="unsafe")
+
+
+def bind_row_sums(out: Array, x: Array) -> Call:
+    """A call that sums each row of the matrix `x` into the vector `out`."""
+    if x.shape[1] > _LONGEST_BLAS_SUM and x.flags.c_contiguous:
+        return partial(np.add.reduce, x, 1, None, out)
+    return bind_product(out, x, np.ones(x.shape[1], x.dtype))
+
+
+def bind_row_maxima(replica: Replica, out: Array, x: Array) -> Iterator[Call]:
+    """Calls that put the maximum of each row of a dense matrix, or its NaN, in the vector `out`."""
+    # Over short rows, `argmax` is up to three times as fast as `max`.
+    positions = replica.scratch(out.shape, np.intp)
+    yield partial(x.argmax, 1, positions)
+    yield partial(np.add, positions, np.arange(len(x)) * x.shape[1], positions)
+    yield partial(x.take, positions, None, out, "clip")

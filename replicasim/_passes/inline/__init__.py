@@ -1,0 +1,1 @@
+"""From an Ir's graphs to a Program's first steps."""

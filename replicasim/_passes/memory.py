@@ -1,0 +1,127 @@
+"""Give every buffer an address, reusing those of dead ones.
+
+The members of a collective are placed side by side, so that their producers write straight into
+the MPI buffer and their consumers read straight from it.
+"""
+
+from bisect import bisect_left, insort
+from collections import Counter
+from dataclasses import replace
+
+from replicasim._analysis.lifetimes import Timeline
+from replicasim._ir.spec import TensorSpec
+from replicasim._program.program import Memory, Program, Step
+from replicasim._program.storage import Buffer, Lifetime, View
+from replicasim.ops.collectives._exchange import Exchange
+
+_ALIGNMENT = 64
+
+# The staging buffer that holds a buffer, and how far into it.
+Nesting = dict[Buffer, tuple[Buffer, int]]
+
+
+def plan_memory(program: Program) -> Program:
+    timeline = Timeline(program.steps)
+    nested: Nesting = {}
+    program = program.with_steps(lambda step: _with_staging(step, timeline, nested))
+
+    offsets: dict[Buffer, int] = {}
+    persistent = 0
+    for buffer in dict.fromkeys(
+        [*(slot.view.buffer for slot in program.variables), *timeline.first]
+    ):
+        if buffer.lifetime in (Lifetime.PERSISTENT, Lifetime.REMOTE):
+            offsets[buffer] = persistent
+            persistent += _aligned_size(buffer)
+
+    spans: dict[Buffer, tuple[int, int]] = {}
+    for buffer, first in timeline.first.items():
+        if buffer.lifetime is Lifetime.TEMPORARY:
+            owner, last = nested.get(buffer, (buffer, 0))[0], timeline.last[buffer]
+            start, end = spans.get(owner, (first, last))
+            spans[owner] = min(start, first), max(end, last)
+
+    # At one position, a step's results are allocated before its inputs are freed.
+    events = [(at, frees, b) for b, span in spans.items() for frees, at in enumerate(span)]
+    arena = _Arena()
+    for _, frees, buffer in sorted(events, key=lambda event: event[:2]):
+        if frees:
+            arena.free(offsets[buffer], _aligned_size(buffer))
+        else:
+            offsets[buffer] = arena.allocate(_aligned_size(buffer))
+    offsets |= {buffer: offsets[owner] + offset for buffer, (owner, offset) in nested.items()}
+    return replace(program, memory=Memory(offsets, persistent, arena.size))
+
+
+def _with_staging(step: Step, timeline: Timeline, nested: Nesting) -> Step:
+    if not isinstance(step.op, Exchange) or not step.grouping:
+        return step
+    first, dtype = step.op.members[0], step.inputs[0].spec.dtype
+    if first.wire_dtype(dtype.as_numpy()) != dtype.as_numpy():
+        return step
+    now = timeline.position[step]
+    readers = Counter(view.buffer for view in step.inputs)
+
+    def movable(view: View) -> bool:
+        buffer = view.buffer
+        return buffer.lifetime is Lifetime.TEMPORARY and buffer not in nested and view.is_whole
+
+    placed: dict[Buffer, int] = {}
+    size = 0
+    for x, out in zip(step.inputs, step.outputs, strict=True):
+        if first.stages_outputs and movable(out):
+            placed[out.buffer] = size
+        # The call may overwrite its buffer, so an input goes there only if nothing else needs it.
+        spent = timeline.last[x.buffer] == now and readers[x.buffer] == 1
+        if first.stages_inputs and spent and movable(x):
+            placed[x.buffer] = size
+        size += (out if first.stages_outputs else x).spec.nbytes
+    if not placed:
+        return step
+    spec = TensorSpec((size // dtype.as_numpy().itemsize,), dtype)
+    staging = Buffer("staging", spec, Lifetime.TEMPORARY, step.outputs[0].buffer.placement)
+    nested.update((buffer, (staging, offset)) for buffer, offset in placed.items())
+    return replace(step, staging=staging.whole())
+
+
+def _aligned_size(buffer: Buffer) -> int:
+    return (buffer.spec.nbytes // -_ALIGNMENT or -1) * -_ALIGNMENT
+
+
+class _Arena:
+    """A best-fit allocator that joins neighbouring gaps."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._by_length: list[tuple[int, int]] = []
+        self._end_of: dict[int, int] = {}
+        self._start_of: dict[int, int] = {}
+
+    def allocate(self, length: int) -> int:
+        index = bisect_left(self._by_length, (length, 0))
+        fits = index < len(self._by_length)
+        start = self._by_length[index][1] if fits else self._start_of.get(self.size, self.size)
+        end = self._close_gap(start) if start in self._end_of else start
+        if start + length < end:
+            self._open_gap(start + length, end)
+        self.size = max(self.size, start + length)
+        return start
+
+    def free(self, start: int, length: int) -> None:
+        end = start + length
+        if end in self._end_of:
+            end = self._close_gap(end)
+        if start in self._start_of:
+            start = self._start_of[start]
+            self._close_gap(start)
+        self._open_gap(start, end)
+
+    def _open_gap(self, start: int, end: int) -> None:
+        self._end_of[start], self._start_of[end] = end, start
+        insort(self._by_length, (end - start, start))
+
+    def _close_gap(self, start: int) -> int:
+        end = self._end_of.pop(start)
+        del self._start_of[end]
+        del self._by_length[bisect_left(self._by_length, (end - start, start))]
+        return end

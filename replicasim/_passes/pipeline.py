@@ -1,0 +1,57 @@
+"""The passes, in order."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from replicasim._ir.ir import Ir
+from replicasim._passes.contiguate import contiguate
+from replicasim._passes.copies import remove_copies
+from replicasim._passes.inline.inliner import inline
+from replicasim._passes.mean_folding import fold_means
+from replicasim._passes.memory import plan_memory
+from replicasim._passes.merge import merge
+from replicasim._passes.prune import prune
+from replicasim._passes.sharding import assign_reorders
+from replicasim._program.bundle import Bundle
+from replicasim._program.inlined import Inlined
+from replicasim._program.options import Options
+from replicasim._program.program import Program
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A program at the stages that analyses and reports read."""
+
+    # Every op and copy, in the order written. Each tensor has a buffer or a view of its own.
+    written: Inlined
+    # The steps that are left to run, still in the order written, with no addresses.
+    unmerged: Program
+    program: Program
+    bundle: Bundle
+
+
+def compile_ir(ir: Ir, options: Options) -> Compiled:
+    if not ir.main_graph._nodes:
+        raise RuntimeError("The Ir has no ops. Add some inside `with ir.main_graph:`.")
+    with collector_paused():
+        written, bundle = assign_reorders(ir, inline(ir, options))
+        program = unmerged = fold_means(remove_copies(prune(written.program)))
+        if options._contiguates:
+            program = contiguate(program)
+        if options.merge:
+            program = merge(program)
+        return Compiled(written, unmerged, plan_memory(program), bundle)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that makes many lasting objects, which Python would scan again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,0 +1,36 @@
+"""Drop the steps whose results nothing can observe."""
+
+from collections import defaultdict
+
+from replicasim._program.program import Program, Step, walk
+from replicasim._program.storage import Buffer, Lifetime
+from replicasim.ops.collectives._exchange import Exchange
+
+
+def prune(program: Program) -> Program:
+    writers: defaultdict[Buffer, list[Step]] = defaultdict(list)
+    pending = []
+    for step in walk(program.steps):
+        for view in step.outputs:
+            writers[view.buffer].append(step)
+        if _always_runs(step):
+            pending.append(step)
+
+    needed = set()
+    while pending:
+        step = pending.pop()
+        if step not in needed:
+            needed.add(step)
+            for view in step.inputs:
+                pending += writers.pop(view.buffer, ())
+    return program.with_steps(lambda step: step if step in needed else None)
+
+
+def _always_runs(step: Step) -> bool:
+    return (
+        bool(step.blocks)
+        or step.op.effect is not None
+        # Users come here to see what their collectives cost, so none is hidden from them.
+        or isinstance(step.op, Exchange)
+        or any(view.buffer.lifetime is not Lifetime.TEMPORARY for view in step.outputs)
+    )

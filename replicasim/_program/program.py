@@ -1,0 +1,191 @@
+"""A compiled program: plain data that holds no weights and needs no MPI."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+from replicasim._ir.grouping import Grouping
+from replicasim._ir.nesting import allow_depth
+from replicasim._ir.op import Op
+from replicasim._ir.replica import MESSAGE_LIMIT
+from replicasim._ir.spec import TensorSpec
+from replicasim._program.options import Options
+from replicasim._program.storage import Buffer, View
+from replicasim._support.source import Source
+from replicasim._tiles import Reorder
+from replicasim.ops.collectives._exchange import Exchange, MpiCall
+
+Block = tuple["Step", ...]
+
+
+class Loop(Op):
+    """Runs its step's one block `count` times."""
+
+    count: int
+    name = "repeat"
+
+
+class Branch(Op):
+    """Runs the first of its step's two blocks if the step's input is true, else the second."""
+
+    name = "conditional"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Step:
+    """An op that reads `inputs` and writes `outputs`. An in-place op has a view in both."""
+
+    op: Op
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+    source: Source
+    blocks: tuple[Block, ...] = ()
+    # The steps that a merged collective stands for.
+    merged: tuple[Step, ...] = ()
+    # A collective's MPI buffer, when some of its operands are placed inside it.
+    staging: View | None = None
+
+    @property
+    def grouping(self) -> Grouping | None:
+        """The grouping over which the step itself calls MPI, if it does."""
+        op = self.op
+        return op.grouping if isinstance(op, Exchange) and op.grouping.size > 1 else None
+
+    def with_blocks(self, change: Callable[[Block], Iterable[Step]]) -> Step:
+        if not self.blocks:
+            return self
+        return replace(self, blocks=tuple(tuple(change(block)) for block in self.blocks))
+
+
+def walk(block: Iterable[Step]) -> Iterator[Step]:
+    """Every step, each before those nested in it."""
+    pending = list(block)[::-1]
+    while pending:
+        yield (step := pending.pop())
+        for nested in reversed(step.blocks):
+            pending += reversed(nested)
+
+
+def groupings_in(block: Iterable[Step]) -> tuple[Grouping, ...]:
+    """The groupings over which these steps call MPI, in order of first use."""
+    return tuple(dict.fromkeys(step.grouping for step in walk(block) if step.grouping))
+
+
+@dataclass(frozen=True)
+class StreamSlot:
+    name: str
+    spec: TensorSpec
+    source: Source
+    equal_within: Grouping | None = None
+
+
+@dataclass(frozen=True)
+class VariableSlot:
+    """Where each replica keeps a variable, or its shard of one."""
+
+    name: str
+    # The whole value on one replica.
+    spec: TensorSpec
+    view: View
+    grouping: Grouping
+    all_replicas: bool
+    source: Source
+    reorder: Reorder | None = None
+
+    def shard_of(self, replica: int) -> int:
+        if self.reorder is None:
+            return 0
+        return self.grouping.strided_part.position_of(replica) % self.reorder.shards
+
+    def holders(self, replica: int) -> list[int]:
+        """The replicas, this one among them, whose shards make up one whole value."""
+        if self.reorder is None:
+            return [replica]
+        within = self.grouping.strided_part
+        first = within.position_of(replica) - self.shard_of(replica)
+        return within.groups[within.group_of(replica)][first : first + self.reorder.shards]
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Each buffer's offset in its replica's persistent or temporary memory."""
+
+    offsets: dict[Buffer, int] = field(default_factory=dict)
+    persistent_bytes: int = 0
+    temporary_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Program:
+    replicas: int
+    host_transfers: int
+    options: Options
+    # What runs after the weights are written, in each run, and before the weights are read.
+    push: Block
+    run: Block
+    fetch: Block
+    variables: tuple[VariableSlot, ...]
+    inputs: tuple[StreamSlot, ...]
+    outputs: tuple[StreamSlot, ...]
+    memory: Memory = field(default_factory=Memory)
+    message_limit: int = MESSAGE_LIMIT
+
+    def __getstate__(self) -> tuple[list[Step], dict[str, object]]:
+        # Pickle recurses, but not into a step that it has met, so the innermost steps go first.
+        return [step for step in walk(self.steps) if step.blocks][::-1], vars(self)
+
+    def __setstate__(self, state: tuple[list[Step], dict[str, object]]) -> None:
+        depths: dict[Step, int] = {}
+        for step in state[0]:
+            depths[step] = 1 + max((depths.get(s, 0) for b in step.blocks for s in b), default=0)
+        allow_depth(max(depths.values(), default=0))
+        vars(self).update(state[1])
+
+    @property
+    def steps(self) -> Block:
+        return self.push + self.run + self.fetch
+
+    def with_blocks(self, change: Callable[[Block], Iterable[Step]]) -> Program:
+        push, run, fetch = (tuple(change(block)) for block in (self.push, self.run, self.fetch))
+        return replace(self, push=push, run=run, fetch=fetch)
+
+    def with_steps(self, change: Callable[[Step], Step | None]) -> Program:
+        """The program with each step, at any depth and in order, replaced, or dropped for None."""
+
+        def changed(block: Block) -> Iterator[Step]:
+            return (step.with_blocks(changed) for step in map(change, block) if step)
+
+        return self.with_blocks(changed)
+
+    def mpi_calls(self, step: Step) -> list[MpiCall]:
+        """The MPI calls that a step makes each time it runs, without those of its blocks."""
+        if isinstance(step.op, Exchange):
+            specs = [view.spec for view in step.inputs]
+            return step.op.mpi_calls(specs, self.options.reproducible, self.message_limit)
+        if isinstance(step.op, Branch) and groupings_in([step]):
+            # The replicas concerned first exchange their conditions, a byte each.
+            return [MpiCall("Allgather", max(map(len, joined_groups(groupings_in([step])))))]
+        return []
+
+
+def joined_groups(groupings: Iterable[Grouping]) -> list[list[int]]:
+    """The smallest sets of replicas that hold every group of these groupings whole."""
+    groupings = list(groupings)
+    seen: set[int] = set()
+    visited: set[tuple[int, int]] = set()
+    sets = []
+    for start in range(groupings[0].replicas):
+        if start in seen:
+            continue
+        members = [start]
+        seen.add(start)
+        for replica in members:
+            for index, grouping in enumerate(groupings):
+                if (key := (index, grouping.group_of(replica))) not in visited:
+                    visited.add(key)
+                    new = [other for other in grouping.groups[key[1]] if other not in seen]
+                    seen.update(new)
+                    members += new
+        sets.append(sorted(members))
+    return sets

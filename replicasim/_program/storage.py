@@ -1,0 +1,129 @@
+"""Where a compiled program's values live: buffers, and strided views of them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from functools import lru_cache
+
+from replicasim._ir.locations import Placement
+from replicasim._ir.op import ViewOp
+from replicasim._ir.spec import TensorSpec
+from replicasim._support.arrays import Array, Shape
+from replicasim.ops._indexing.shape import Reshape
+
+
+class Lifetime(Enum):
+    TEMPORARY = auto()
+    # Variables, and tensors that pass between the weight transfers and the run.
+    PERSISTENT = auto()
+    CONSTANT = auto()
+    # Persistent, and outside the tiles. The first axis is the entries.
+    REMOTE = auto()
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """One storage. Hazards and liveness are per buffer."""
+
+    name: str
+    spec: TensorSpec
+    lifetime: Lifetime
+    placement: Placement
+    # A constant's value.
+    data: Array | None = None
+
+    def whole(self) -> View:
+        return View(self, Window.dense(self.spec.shape), self.name, self.spec)
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """Some elements of a flat array, as NumPy describes them, but counted in elements."""
+
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @staticmethod
+    @lru_cache(maxsize=4096)
+    def dense(shape: Shape) -> Window:
+        return Window(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+    def runs(self) -> list[tuple[int, int]]:
+        """The length and stride of each axis, with those merged that one stride can span."""
+        runs: list[tuple[int, int]] = []
+        for extent, stride in zip(self.shape, self.strides, strict=True):
+            if runs and runs[-1][1] == extent * stride:
+                runs[-1] = (runs[-1][0] * extent, stride)
+            elif extent != 1:
+                runs.append((extent, stride))
+        return runs
+
+    @property
+    def is_dense(self) -> bool:
+        return [stride for _, stride in self.runs()] in ([], [1])
+
+    def reshape(self, shape: Shape, /) -> Window | None:
+        if 0 in shape:
+            return Window.dense(shape)
+        runs = iter(self.runs())
+        strides, left, step = [], 1, 1
+        for extent in shape:
+            if left == 1 and extent > 1:
+                left, step = next(runs)
+            if left % extent:
+                return None
+            left //= extent
+            strides.append(left * step)
+        return Window(shape, tuple(strides), self.offset)
+
+    def transpose(self, permutation: Shape, /) -> Window:
+        shape = tuple(self.shape[axis] for axis in permutation)
+        return Window(shape, tuple(self.strides[axis] for axis in permutation), self.offset)
+
+    def __getitem__(self, slices: tuple[slice, ...], /) -> Window:
+        kept = [range(extent)[key] for extent, key in zip(self.shape, slices, strict=True)]
+        shape = tuple(map(len, kept))
+        if 0 in shape:
+            return Window.dense(shape)
+        axes = list(zip(kept, self.strides, strict=True))
+        offset = self.offset + sum(r.start * stride for r, stride in axes)
+        return Window(shape, tuple(r.step * stride for r, stride in axes), offset)
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """A step's operand. Two views are equal when they are the same elements."""
+
+    buffer: Buffer
+    window: Window
+    # The tensor that it stands for.
+    name: str = field(compare=False)
+    spec: TensorSpec = field(compare=False)
+    # The view ops that lead to it from the whole buffer.
+    path: tuple[ViewOp, ...] = field(default=(), compare=False)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is all of its buffer, in order."""
+        return math.prod(self.window.shape) == self.buffer.spec.nelms and self.window.is_dense
+
+    def through(self, op: ViewOp, name: str, spec: TensorSpec) -> View | None:
+        """The view that `op` takes of this one, or None if strides cannot express it."""
+        window = op.view(self.window)
+        if window is None:
+            return None
+        view = View(self.buffer, window, name, spec, (*self.path, op))
+        if window == self.window:
+            return replace(view, path=self.path)
+        # Keeps the path short along a chain of views.
+        return replace(view, path=(Reshape(window.shape),)) if view.is_whole else view
+
+    def moved_to(self, home: View) -> View | None:
+        """This view, if its buffer's elements were those of `home`."""
+        view: View | None = replace(home, name=self.name, spec=self.spec)
+        for op in self.path:
+            view = view and view.through(op, self.name, self.spec)
+        return view

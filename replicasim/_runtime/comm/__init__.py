@@ -1,0 +1,1 @@
+"""Communicators and MPI calls. Only a rank imports these, since that starts MPI."""

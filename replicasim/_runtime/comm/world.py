@@ -1,0 +1,94 @@
+"""This process as a rank of an MPI job. Importing this module starts MPI."""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import psutil
+from mpi4py import MPI
+
+from replicasim._ir.replica import MESSAGE_LIMIT, pieces
+from replicasim._runtime.comm.groups import close_groups, open_groups
+from replicasim._runtime.control.channel import Channel
+from replicasim._runtime.control.worker import Worker
+from replicasim._runtime.launch import limits
+from replicasim._support.arrays import Array
+
+# Waiting inside MPI takes a whole core. So poll: without pause while a reply is likely soon, then
+# with naps that grow to a tenth of the time waited.
+_SPIN_SECONDS = 0.01
+_LONGEST_NAP = 0.03
+
+
+class MpiChannel(Channel):
+    def __init__(self, comm: MPI.Intracomm, peer: int, limit: int = MESSAGE_LIMIT) -> None:
+        self._comm, self._peer, self._limit = comm, peer, limit
+        self._status = MPI.Status()
+        self._sending: list[MPI.Request] = []
+
+    def send(self, tag: int, data: Array) -> None:
+        self._sending += [self._comm.Isend(part, self._peer, tag) for part in self._parts(data)]
+
+    def flush(self) -> None:
+        self._until(partial(MPI.Request.Testall, self._sending))
+        self._sending.clear()
+
+    def ready(self) -> bool:
+        return self._comm.Iprobe(self._peer, MPI.ANY_TAG, self._status)
+
+    def wait(self) -> int:
+        self._until(self.ready)
+        return self._status.tag
+
+    def receive_into(self, data: Array) -> None:
+        for part in self._parts(data):
+            self._comm.Recv(part, self._peer)
+
+    def _parts(self, data: Array) -> list[Array]:
+        return (
+            [data]
+            if data.size <= self._limit
+            else [data[p] for p in pieces(data.size, 1, self._limit)]
+        )
+
+    def _until(self, done: Callable[[], bool]) -> None:
+        start = time.monotonic()
+        while not done():
+            waited = time.monotonic() - start
+            if waited < _SPIN_SECONDS:
+                os.sched_yield()
+            else:
+                time.sleep(min(waited / 10, _LONGEST_NAP))
+
+
+def new_worker(world: MPI.Intracomm, threads: int | None = None) -> Worker:
+    """This rank's worker. All ranks call this together."""
+    share = _share_of_cores(world)
+    _unlink_shared_memory()
+    return Worker(world.rank, partial(open_groups, world), close_groups, threads or share)
+
+
+def _unlink_shared_memory() -> None:
+    """MPICH leaves its segment behind if it is killed. By now all ranks here have mapped it."""
+    if sys.platform == "linux":
+        maps = Path("/proc/self/maps").read_text(errors="replace")
+        for segment in re.findall(r"/dev/shm/mpich_shm_\w+$", maps, re.MULTILINE):
+            Path(segment).unlink(missing_ok=True)
+
+
+def _share_of_cores(world: MPI.Intracomm) -> int:
+    """How many BLAS threads this rank may use. With more threads than cores, steps crawl."""
+    process = psutil.Process()
+    own = process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(os.cpu_count() or 1)
+    machine = MPI.Intracomm(world.Split_type(MPI.COMM_TYPE_SHARED))
+    try:
+        neighbours = machine.allgather(set(own))
+    finally:
+        machine.Free()
+    # Each rank may be bound to cores of its own, but they all share a container's quota.
+    cores = min(len(set().union(*neighbours)), limits.cpu_quota() or sys.maxsize)
+    return max(1, min(len(own), cores // len(neighbours)))

@@ -1,0 +1,1 @@
+"""The host's commands, and how they reach each rank."""

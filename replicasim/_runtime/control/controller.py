@@ -1,0 +1,178 @@
+"""The host's side of its commands: each goes to the first ranks, and each of them replies."""
+
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
+
+from replicasim._program.program import Program
+from replicasim._runtime.control.channel import OUTPUTS_AND_REPORT, RUN, Channel
+from replicasim._runtime.control.locks import lock_of
+from replicasim._runtime.control.shipping import pack
+from replicasim._runtime.control.worker import Worker
+from replicasim._runtime.execute import recorder
+from replicasim._runtime.execute.replica import group_keys
+from replicasim._runtime.execute.report import Report
+from replicasim._support.arrays import Array
+
+Reports = list[Report | None]
+
+
+class OutOfStepError(RuntimeError):
+    """The ranks' scripts made different calls, and none was carried out."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A program that the ranks hold."""
+
+    handle: int
+    program: Program
+
+
+@dataclass(frozen=True)
+class Errand:
+    """A command in progress."""
+
+    ranks: int
+    timeout: float
+    started: float
+
+
+class Controller:
+    """Ranks that serve this process. With a `worker`, this process is rank 0 of them."""
+
+    # Whether the ranks all run the script, so that each has host copies of its own.
+    in_lockstep = False
+    # Why the ranks are gone, once they are.
+    lost: str | None = None
+
+    def __init__(self, channels: Sequence[Channel] = (), worker: Worker | None = None) -> None:
+        self._channels, self._worker = channels, worker
+        self._first_remote = 1 if worker else 0
+        self.size = len(channels) + self._first_remote
+        self.handles: set[int] = set()
+        self._sinks: dict[int, recorder.Sink] = {}
+        self.errand: Errand | None = None
+        self._pid = os.getpid()
+
+    @property
+    def is_reachable(self) -> bool:
+        """False in a forked child, whose messages would mix with its parent's."""
+        return self.size == 1 or os.getpid() == self._pid
+
+    def check_reachable(self) -> None:
+        if not self.is_reachable:
+            raise RuntimeError(
+                "The replicas belong to the process that this one was forked from. To read "
+                "variables here, call session.weights_to_host() there before the fork."
+            )
+
+    def load(self, program: Program) -> Loaded:
+        self.check_reachable()
+        shipped = pack(program) if self._channels else program
+        with lock_of(self):
+            handle = next(n for n in itertools.count() if n not in self.handles)
+            self.handles.add(handle)
+        loaded = Loaded(handle, program)
+        arguments = program.replicas, group_keys(program), program.message_limit, shipped
+        try:
+            listener = recorder.listener
+            mark_limit = listener.mark_limit(program) if listener else None
+            self.command(loaded, "load", [(*arguments, mark_limit)] * program.replicas)
+            if listener:
+                self._sinks[handle] = listener.opened(program, self._clock_offsets(loaded))
+        except Exception:
+            self.close(loaded)
+            raise
+        return loaded
+
+    def close(self, loaded: Loaded, cause: BaseException | None = None) -> None:
+        """Free a program. `cause` is the exception, if any, that ends its session."""
+        self._sinks.pop(loaded.handle, None)
+        self.command(loaded, "close")
+        self.handles.discard(loaded.handle)
+
+    def command(
+        self, loaded: Loaded, name: str, arguments: Sequence[Sequence[Any]] = ()
+    ) -> list[Any]:
+        """Have each replica carry out a `Worker` command, with its own row of the arguments."""
+        rows = arguments or [()] * loaded.program.replicas
+        with self._commanding(loaded) as channels:
+            for channel, row in zip(channels, rows[self._first_remote :], strict=True):
+                channel.send_object((name, loaded.handle, row))
+            results = [self._worker.attempt(name, loaded.handle, rows[0])] if self._worker else []
+            results += [channel.receive_object() for channel in channels]
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+        if self._sinks and name == "run":
+            self._hand_over_timings(loaded, rows[0][0], results)
+        return results
+
+    def run(
+        self, loaded: Loaded, inboxes: Array, outboxes: Array, check: Callable[[Array], None]
+    ) -> Reports:
+        """One run, with a row of each mailbox for each replica, once `check` passes the inboxes."""
+        check(inboxes)
+        reports: Reports = []
+        with self._commanding(loaded) as channels:
+            for rank, channel in enumerate(channels, self._first_remote):
+                channel.send(RUN + loaded.handle, inboxes[rank])
+            for channel in channels:
+                channel.flush()
+            if self._worker:
+                replica = self._worker.replicas[loaded.handle]
+                replica.inbox[:] = inboxes[0]
+                reports.append(replica.run())
+                outboxes[0] = replica.outbox
+            for rank, channel in enumerate(channels, self._first_remote):
+                tag = channel.wait()
+                channel.receive_into(outboxes[rank])
+                reports.append(channel.receive_object() if tag == OUTPUTS_AND_REPORT else None)
+        if self._sinks:
+            self._hand_over_timings(loaded, "run", reports)
+        return reports
+
+    def dismiss(self) -> None:
+        """Tell the ranks that no more commands will come."""
+        for channel in self._channels if self.is_reachable else ():
+            channel.send_object(None)
+
+    def _clock_offsets(self, loaded: Loaded) -> list[int]:
+        def read_clock(channel: Channel) -> Any:
+            channel.send_object(("clock", loaded.handle, ()))
+            return channel.receive_object()
+
+        with self._commanding(loaded) as channels:
+            remote = [recorder.clock_offset(partial(read_clock, channel)) for channel in channels]
+        return [0] * self._first_remote + remote
+
+    def _hand_over_timings(self, loaded: Loaded, block: str, reports: Reports) -> None:
+        """Take them off the reports, which in lockstep go on to every rank."""
+        if sink := self._sinks.get(loaded.handle):
+            sink(block, [report.timing for report in reports if report and report.timing])
+            for report in filter(None, reports):
+                report.timing = None
+
+    @contextmanager
+    def _commanding(self, loaded: Loaded) -> Iterator[Sequence[Channel]]:
+        self.check_reachable()
+        program = loaded.program
+        # Sessions on different threads may share the ranks.
+        with lock_of(self):
+            self.errand = Errand(program.replicas, program.options.timeout, time.monotonic())
+            try:
+                yield self._channels[: program.replicas - self._first_remote]
+            except BaseException as error:
+                self._broken_off(error)
+            finally:
+                self.errand = None
+
+    def _broken_off(self, error: BaseException) -> NoReturn:
+        """A command was cut short, so ranks in other processes are no longer in step."""
+        raise error

@@ -1,0 +1,95 @@
+"""What each rank in lockstep is about to do, and what to say if they do not agree."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from replicasim._support.words import replica_list
+
+_ACTIONS = {
+    "load": "opens a session",
+    "close": "closes session {}",
+    "step": "runs session {}",
+    "run": "transfers the weights of session {}",
+    "write": "writes variables of session {}",
+    "read": "reads variables of session {}",
+    "clear": "restores session {}",
+    "checksums": "checks session {}",
+    "collected": "has collected the tests",
+    "tested": "has finished the test",
+    "exit": "ends the script",
+}
+
+
+class Caller(NamedTuple):
+    """A thread other than the main one."""
+
+    name: str
+    # Whether another thread like it could have called in its place.
+    has_rivals: bool
+    # A digest of the data that it passes.
+    data: str
+
+
+class Intent(NamedTuple):
+    name: str
+    handle: int
+    where: str
+    # Which variables or block it concerns.
+    subject: Any = None
+    payload: Any = None
+    caller: Caller | None = None
+    # What has gone wrong in this rank's current test.
+    trouble: str = ""
+
+
+def has_rivals(thread: threading.Thread) -> bool:
+    """Libraries keep daemon threads of their own, which are no rivals to an ordinary thread."""
+    return any(
+        other not in (thread, threading.main_thread())
+        and other.daemon == thread.daemon
+        and not other.name.startswith("replicasim")
+        and not (isinstance(other, threading.Timer) and other.finished.is_set())
+        for other in threading.enumerate()
+    )
+
+
+def different_calls(intents: Sequence[Intent]) -> str | None:
+    same_call = len({(intent.name, intent.handle) for intent in intents}) == 1
+    if same_call and all(intent.subject == intents[0].subject for intent in intents):
+        return None
+    ranks: defaultdict[str, list[int]] = defaultdict(list)
+    for rank, intent in enumerate(intents):
+        action = _ACTIONS[intent.name].format(intent.handle + 1)
+        ranks[action + (f" ({intent.subject})" if same_call else "") + intent.where].append(rank)
+    lines = [f"  {replica_list(group, 'rank')}: {action}" for action, group in ranks.items()]
+    lines += [f"On rank {r}:\n{i.trouble}" for r, i in enumerate(intents) if i.trouble]
+    return "\n".join(["the ranks' scripts are out of step. All must make the same calls.", *lines])
+
+
+def different_threads(intents: Sequence[Intent]) -> str | None:
+    """Each rank's threads race by themselves, so like calls may still belong to different work."""
+    callers = [intent.caller for intent in intents]
+    if not any(callers):
+        return None
+    if all(callers):
+        others = [caller for caller in callers if caller]
+        alike = len({(caller.name, caller.data) for caller in others}) == 1
+        if alike or not any(caller.has_rivals for caller in others):
+            return None
+    lines = [
+        f"  rank {rank}: {repr(i.caller.name) if i.caller else 'the main thread'} "
+        + _ACTIONS[i.name].format(i.handle + 1)
+        + i.where
+        for rank, i in enumerate(intents)
+    ]
+    return "\n".join(
+        [
+            "the ranks' threads are out of step: the calls come from different threads, or with "
+            "different data.",
+            *lines,
+            "When every rank runs the script, use sessions from one thread. Or start it with a "
+            "single host:\n  mpirun -n N python -m replicasim run MODEL.py",
+        ]
+    )

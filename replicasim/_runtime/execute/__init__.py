@@ -1,0 +1,1 @@
+"""A replica's memory and its run loop."""

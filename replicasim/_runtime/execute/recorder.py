@@ -1,0 +1,141 @@
+"""Timing a replica's steps, by calls instrumented in between its bound ones.
+
+A timing rides on the reply to its run. So the host has every run that ended, whatever then
+becomes of the script or the ranks.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import partial
+from time import perf_counter_ns
+from typing import Protocol
+
+import numpy as np
+
+from replicasim._program.program import Loop, Program, Step, walk
+from replicasim._runtime.execute.executor import BoundBlock
+from replicasim._support.arrays import Array, Call
+from replicasim.ops.collectives._exchange import Grouped
+
+
+class Kind(IntEnum):
+    COMPUTE = 0
+    REORDER = 1
+    COMMUNICATION = 2
+
+
+# A part is a step's neighbouring calls of one kind. Its row holds the step's position in
+# `walk(program.steps)`, the kind, and whether the step begins with it.
+Part = tuple[int, int, bool]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One run of a block on one replica, in nanoseconds on that replica's clock."""
+
+    start: int
+    end: int
+    # A row for each part that ran: the part, its time in all, and how often it ran.
+    totals: Array
+    # A row for each time that a part began: the part, and when. It lasts until the next begins.
+    marks: Array
+    # How many marks are left out, from the middle of those above.
+    dropped: int
+    failure: str | None
+
+
+# Takes a block's name and each replica's timing of it.
+Sink = Callable[[str, Sequence[Timing]], None]
+
+
+class Listener(Protocol):
+    def mark_limit(self, program: Program) -> int:
+        """The most marks that one replica is to keep of one run."""
+
+    def opened(self, program: Program, clock_offsets: Sequence[int]) -> Sink:
+        """Replicas now hold this program. Their clocks are ahead of this process's by so much."""
+
+
+# If there is one, the programs that this process loads are timed.
+listener: Listener | None = None
+
+
+class Recorder:
+    def __init__(self, program: Program, mark_limit: int) -> None:
+        self._positions = {step: position for position, step in enumerate(walk(program.steps))}
+        self._parts: list[Part] = []
+        self._half = mark_limit // 2
+        self.start()
+
+    def instrumented(self, block: BoundBlock) -> BoundBlock:
+        """The block with a mark before each part. Marks are not joint, so a failure skips them."""
+        instrumented, previous = BoundBlock(), None
+        for step, call, joint in zip(block.steps, block.calls, block.joints, strict=True):
+            kind = _kind_of(step, call, joint is not None)
+            if (step, kind) != previous:
+                instrumented.add(step, partial(self._mark, len(self._parts)))
+                begins = previous is None or previous[0] is not step
+                self._parts.append((self._positions[step], kind, begins))
+            instrumented.add(step, joint or call)
+            previous = step, kind
+        return instrumented
+
+    def start(self) -> None:
+        self._spent, self._visits = defaultdict[int, int](int), defaultdict[int, int](int)
+        self._first: list[tuple[int, int]] = []
+        self._latest = deque[tuple[int, int]](maxlen=self._half)
+        self._part = -1
+        self._start = self._since = perf_counter_ns()
+
+    def finish(self, failure: str | None) -> Timing:
+        end, parts = perf_counter_ns(), self._parts
+        self._spent[self._part] += end - self._since
+        totals = [(*parts[p], self._spent[p], visits) for p, visits in self._visits.items()]
+        marks = [(*parts[p], time) for p, time in (*self._first, *self._latest)]
+        return Timing(
+            self._start,
+            end,
+            np.array(totals, np.int64).reshape(-1, 5),
+            np.array(marks, np.int64).reshape(-1, 4),
+            sum(self._visits.values()) - len(marks),
+            failure,
+        )
+
+    def _mark(self, part: int) -> None:
+        now = perf_counter_ns()
+        self._spent[self._part] += now - self._since
+        self._visits[part] += 1
+        self._part, self._since = part, now
+        (self._first if len(self._first) < self._half else self._latest).append((part, now))
+
+
+def _kind_of(step: Step, call: Call, is_joint: bool) -> Kind:
+    # A loop is joint for its body's sake. A joint branch does exchange its condition.
+    if is_joint and not isinstance(step.op, Loop):
+        return Kind.COMMUNICATION
+    if isinstance(step.op, Grouped) and not _calculates(call):
+        return Kind.REORDER
+    return Kind.COMPUTE
+
+
+def _calculates(call: Call) -> bool:
+    """Whether a call of a collective's changes values. The others only move them."""
+    function, arguments = (call.func, call.args) if isinstance(call, partial) else (call, ())
+    if getattr(function, "__name__", "") == "__setitem__":
+        return bool(function.__self__.dtype != arguments[-1].dtype)  # type: ignore[union-attr]
+    # What is written in Python is a reduction's arithmetic, unless it is the balanced reorder's.
+    module = getattr(function, "__module__", None) or ""
+    return isinstance(function, np.ufunc) or module.startswith("replicasim.ops.")
+
+
+def clock_offset(read_clock: Callable[[], int], rounds: int = 5) -> int:
+    """How far another process's clock is ahead of this one's, to within half a round trip."""
+    bounds = []
+    for _ in range(rounds):
+        asked, theirs, answered = perf_counter_ns(), read_clock(), perf_counter_ns()
+        bounds.append((theirs - answered, theirs - asked))
+    least, most = max(low for low, _ in bounds), min(high for _, high in bounds)
+    # Processes on one machine share their clock, and an estimate could only be worse.
+    return 0 if least <= 0 <= most else (least + most) // 2

@@ -1,0 +1,237 @@
+"""A program on one rank: allocated and bound once, then run as often as the host asks."""
+
+import math
+import time
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from replicasim._ir.grouping import Grouping
+from replicasim._ir.op import bind_copy
+from replicasim._ir.replica import Group
+from replicasim._program.program import (
+    Block,
+    Branch,
+    Loop,
+    Program,
+    Step,
+    groupings_in,
+    joined_groups,
+    walk,
+)
+from replicasim._program.storage import Buffer, Lifetime, View
+from replicasim._runtime.execute.executor import BoundBlock, CollectiveCall, Executor, Vote
+from replicasim._runtime.execute.recorder import Recorder
+from replicasim._runtime.execute.report import Report, describe
+from replicasim._runtime.execute.staging import StreamStaging
+from replicasim._runtime.execute.updates import with_updates_joined
+from replicasim._support.arrays import Array, Call, Shape, aligned_bytes
+from replicasim.errors import KernelError, RunError
+
+Members = tuple[int, ...]
+BlockName = Literal["push", "run", "fetch"]
+# The replicas that call MPI together, for each grouping, or each set of them under one branch.
+GroupKey = tuple[Grouping, ...]
+
+
+def group_keys(program: Program) -> list[GroupKey]:
+    """The communicators that a program needs, in one order for all replicas."""
+    branches = [step for step in walk(program.steps) if isinstance(step.op, Branch)]
+    keys = [(grouping,) for grouping in groupings_in(program.steps)]
+    return list(dict.fromkeys(keys + [key for step in branches if (key := groupings_in([step]))]))
+
+
+def members_of(key: GroupKey, replica: int) -> Members:
+    return next(tuple(group) for group in joined_groups(key) if replica in group)
+
+
+def lasting_writes(steps: Iterable[Step]) -> set[Buffer]:
+    """The buffers that these steps may change and that outlast a run."""
+    written = {view.buffer for step in walk(steps) for view in step.outputs}
+    return {b for b in written if b.lifetime in (Lifetime.PERSISTENT, Lifetime.REMOTE)}
+
+
+class Replica:
+    def __init__(
+        self,
+        program: Program,
+        index: int,
+        groups: Mapping[GroupKey, Group],
+        mark_limit: int | None = None,
+    ) -> None:
+        """With a `mark_limit`, its runs are timed."""
+        self.program, self.index = program, index
+        self.reproducible = program.options.reproducible
+        self.flow = Executor()
+        self._recorder = None if mark_limit is None else Recorder(program, mark_limit)
+        self._groups = groups
+        self._persistent = aligned_bytes(program.memory.persistent_bytes)
+        self._temporary = aligned_bytes(program.memory.temporary_bytes)
+        self._arrays: dict[View, Array] = {}
+        self._scratch: list[Array] = []
+        self._scratch_in_use = 0
+        self._printed: list[str] = []
+
+        inbox = StreamStaging(program.inputs, program.host_transfers)
+        outbox = StreamStaging(program.outputs, program.host_transfers)
+        self.inbox, self.outbox = aligned_bytes(inbox.nbytes), aligned_bytes(outbox.nbytes)
+        self._streams = inbox.views(self.inbox[None]) | outbox.views(self.outbox[None])
+        self._transfers: dict[str, int] = {}
+
+        self._variables = [self._array(slot.view) for slot in program.variables]
+        self._blocks = {
+            "push": self._bind_block(program.push),
+            "run": self._bind_block(program.run),
+            "fetch": self._bind_block(program.fetch),
+        }
+        self._arrays.clear()
+
+    def run(self, block: BlockName = "run") -> Report | None:
+        """Run a block. There is a report only if the outputs do not say everything."""
+        counts = self._transfers = dict.fromkeys(self._streams, 0)
+        if recorder := self._recorder:
+            recorder.start()
+        failure = self.flow.start(self._blocks[block])
+        timing = recorder.finish(failure.cause if failure else None) if recorder else None
+        full = self.program.host_transfers
+        short = {s.name: counts[s.name] for s in self.program.outputs if counts[s.name] < full}
+        if not (failure or short or self._printed or timing):
+            return None
+        printed, self._printed = self._printed, []
+        harmless = failure is not None and not lasting_writes(self._steps_taken(block))
+        return Report(failure, printed, short, timing, harmless)
+
+    def _steps_taken(self, name: BlockName) -> Iterator[Step]:
+        """Those that a failed run started: all up to the failure, then only the joint ones."""
+        block = self._blocks[name]
+        for position, (step, joint) in enumerate(zip(block.steps, block.joints, strict=True)):
+            if joint or position <= self.flow.failed_at:
+                yield step
+
+    def clear(self) -> None:
+        """Forget all that lasts from run to run, as if newly loaded."""
+        self._persistent[:] = 0
+
+    def write(self, values: Mapping[int, Array]) -> None:
+        """Set variables, given by their positions in the program. Any surplus is padding."""
+        for position, value in values.items():
+            flat = self._variables[position].reshape(-1)
+            flat[: value.size] = value.reshape(-1)
+            flat[value.size :] = np.zeros((), flat.dtype)
+
+    def read(self, positions: Iterable[int]) -> dict[int, Array]:
+        return {position: self._variables[position] for position in positions}
+
+    def checksums(self) -> list[int]:
+        return [_checksum(array) for array in self._variables]
+
+    def clock(self) -> int:
+        return time.perf_counter_ns()
+
+    def release(self) -> None:
+        """Free the memory now. Bound calls refer back to the replica, which would delay that."""
+        self._blocks.clear()
+
+    # What kernels may ask for.
+
+    def scratch(self, shape: Shape, dtype: DTypeLike) -> Array:
+        size, slot = math.prod(shape) * np.dtype(dtype).itemsize, self._scratch_in_use
+        self._scratch_in_use += 1
+        if slot == len(self._scratch):
+            self._scratch.append(aligned_bytes(size))
+        elif self._scratch[slot].size < size:
+            # Earlier steps keep the old block, so doubling bounds what they all hold together.
+            self._scratch[slot] = aligned_bytes(max(size, 2 * self._scratch[slot].size))
+        return np.ndarray(shape, dtype, self._scratch[slot])
+
+    def group(self, grouping: Grouping) -> Group:
+        return self._groups[grouping,]
+
+    def next_transfer(self, stream: str) -> Array:
+        count = self._transfers[stream]
+        if count == self.program.host_transfers:
+            raise RunError(
+                f"Unable to fetch slice {count + 1} of stream '{stream}': "
+                f"ir.num_host_transfers is {count}. Raise it to the most transfers in one run."
+            )
+        self._transfers[stream] = count + 1
+        return self._streams[stream][count, 0, ...]
+
+    def print(self, text: str) -> None:
+        self._printed.append(text)
+
+    # Binding.
+
+    def _array(self, view: View) -> Array:
+        """The same array for equal views, so that a kernel can tell when it works in place."""
+        if view not in self._arrays:
+            buffer, window, dtype = view.buffer, view.window, view.buffer.spec.dtype.as_numpy()
+            if buffer.data is not None:
+                memory, start = buffer.data, 0
+            else:
+                temporary = buffer.lifetime is Lifetime.TEMPORARY
+                memory = self._temporary if temporary else self._persistent
+                start = self.program.memory.offsets[buffer]
+            strides = [stride * dtype.itemsize for stride in window.strides]
+            start += window.offset * dtype.itemsize
+            self._arrays[view] = np.ndarray(window.shape, dtype, memory, start, strides)
+        return self._arrays[view]
+
+    def _bind_block(self, block: Block) -> BoundBlock:
+        bound = BoundBlock()
+        # A recording has a time for each step of the schedule.
+        for step in block if self._recorder else with_updates_joined(block, self.program.memory):
+            self._scratch_in_use = 0
+            try:
+                for call in self._bind_control(step) if step.blocks else self._bind_kernel(step):
+                    bound.add(step, call)
+            except KernelError:
+                raise
+            except Exception as error:
+                raise KernelError(f"{describe(step)} could not be bound: {error!r}") from error
+        return self._recorder.instrumented(bound) if self._recorder else bound
+
+    def _bind_kernel(self, step: Step) -> Iterator[Call]:
+        """The op's calls, with copies around them for operands that it cannot take as they are."""
+        op = step.op
+        widens = op.widens_half and not op.moves_data
+        staged: dict[View, Array] = {}
+        for view in dict.fromkeys(step.inputs + step.outputs):
+            array = self._array(view)
+            if widens and array.dtype == np.float16:
+                staged[view] = self.scratch(array.shape, np.float32)
+            elif not (op.strided or array.flags.c_contiguous):
+                staged[view] = self.scratch(array.shape, array.dtype)
+            if view in staged and view in step.inputs:
+                yield bind_copy(staged[view], array)
+
+        operands = [*step.outputs, *step.inputs, *([step.staging] if step.staging else [])]
+        yield from op.bind(self, *(staged[v] if v in staged else self._array(v) for v in operands))
+        yield from (bind_copy(self._array(v), staged[v]) for v in step.outputs if v in staged)
+
+    def _bind_control(self, step: Step) -> Iterator[Call]:
+        blocks = [self._bind_block(block) for block in step.blocks]
+        if isinstance(step.op, Loop):
+            loop = partial(self.flow.loop, blocks[0], step.op.count)
+            yield CollectiveCall(loop) if blocks[0].is_joint else loop
+            return
+        condition = self._array(step.inputs[0])
+        if key := groupings_in([step]):
+            members = members_of(key, self.index)
+            own, votes = np.zeros(1, np.uint8), np.zeros((len(members), 1), np.uint8)
+            (exchange,) = self._groups[key].all_gather(votes, own)
+            vote = Vote(members, own, votes[:, 0], exchange)
+            yield CollectiveCall(partial(self.flow.voted_branch, condition, blocks, vote), members)
+        else:
+            yield partial(self.flow.branch, condition, blocks)
+
+
+def _checksum(array: Array) -> int:
+    if array.dtype.kind in "fc" and np.isnan(array).any():
+        # Which of two NaNs a sum keeps depends on the order of its operands.
+        array = np.where(np.isnan(array), np.nan, array).astype(array.dtype)
+    return zlib.crc32(array.reshape(-1).view(np.uint8).data)

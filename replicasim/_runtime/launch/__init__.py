@@ -1,0 +1,1 @@
+"""Finding or starting ranks, and ending them."""

@@ -1,0 +1,69 @@
+"""Ending every rank of a job from one of them, with the cause reported once."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from types import TracebackType
+from typing import NoReturn
+
+from replicasim._runtime.launch import environment
+
+INTERRUPTED = 128 + signal.SIGINT
+
+# What must be done even if the job is aborted, such as writing a trace.
+last_words: list[Callable[[], object]] = []
+
+
+def abort(code: int, message: str = "") -> NoReturn:
+    """End the job. This works from any thread, and before MPI has started."""
+    try:
+        if message:
+            print(f"replicasim: {message}", file=sys.stderr)
+        for say in last_words:
+            say()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        # A launcher stops passing output on as soon as it hears of an abort.
+        time.sleep(0.1)
+        _tell_launcher(code)
+    finally:
+        os._exit(code)
+
+
+def _tell_launcher(code: int) -> None:
+    """A plain exit before MPI_Init would leave the other ranks waiting in theirs for ever."""
+    place, mpi = environment.placement(), sys.modules.get("mpi4py.MPI")
+    launcher = place.launcher if place else None
+    if launcher == "srun" and shutil.which("scancel"):
+        # Slurm's plugins take an abort only once MPI has started, and then do just this.
+        step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
+        subprocess.run(["scancel", "--signal=KILL", step], timeout=10, check=False)
+    elif launcher in ("MPICH", "PMI") and "PMI_FD" in os.environ:
+        # MPI_Abort, in the launcher's own protocol.
+        os.write(int(os.environ["PMI_FD"]), f"cmd=abort exitcode={code}\n".encode())
+        time.sleep(1)
+    elif mpi and mpi.Is_initialized() and not mpi.Is_finalized():
+        mpi.COMM_WORLD.Abort(code)
+
+
+def abort_on_exceptions() -> None:
+    """Make an exception that escapes the script on any rank end them all."""
+    report, pid = sys.excepthook, os.getpid()
+
+    def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+        if os.getpid() != pid:
+            # A forked child's exception is its own affair.
+            report(kind, error, frames)
+            return
+        # It may have struck every rank. The first to report ends the job, so lower ranks go first.
+        job = environment.launched()
+        if job and job.rank:
+            time.sleep((10 if last_words else 1.5) + 1.5 * job.rank / job.size)
+        report(kind, error, frames)
+        abort(INTERRUPTED if kind is KeyboardInterrupt else 1)
+
+    sys.excepthook = hook

@@ -1,0 +1,186 @@
+"""Which MPI library mpi4py uses, and the `mpiexec` that belongs to it."""
+
+import atexit
+import ctypes
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from replicasim._runtime.control import shipping
+from replicasim._runtime.launch import abort, environment, limits
+from replicasim.errors import LaunchError
+
+# What a launcher tells its ranks. A job started from inside another must not inherit it.
+_RANK_PREFIXES = (
+    "PMI_",
+    "PMIX_",
+    "HYDI_",
+    "MPI_LOCAL",
+    "OMPI_COMM_WORLD_",
+    "OMPI_MCA_orte",
+    "OMPI_MCA_ess",
+    "OMPI_MCA_pmix",
+    "OMPI_UNIVERSE_SIZE",
+    "PRTE_",
+    "PALS_",
+    "SLURM_STEP_",
+    environment.CLAIM_VARIABLE,
+)
+
+
+@dataclass(frozen=True)
+class Library:
+    vendor: str
+    path: Path
+
+    @property
+    def is_open_mpi(self) -> bool:
+        return self.vendor == "Open MPI"
+
+    @property
+    def mpiexec(self) -> str:
+        """The launcher beside the library, or as Debian names it, or else the one on the PATH."""
+        beside = str(self.path.parent.parent / "bin" / "mpiexec")
+        debian = "mpiexec.openmpi" if self.is_open_mpi else "mpiexec.mpich"
+        in_system = beside.startswith(("/usr/bin/", "/bin/"))
+        names = (debian, beside, "mpiexec") if in_system else (beside, debian, "mpiexec")
+        found = next(filter(None, map(shutil.which, names)), None)
+        if not found:
+            raise LaunchError(
+                f"mpi4py uses {self.vendor} ({self.path}), but its mpiexec is neither beside it "
+                "nor on the PATH."
+            )
+        return found
+
+    def local_command(self, ranks: int) -> list[str]:
+        """What starts that many ranks on this machine, however few cores it has."""
+        if not self.is_open_mpi:
+            return [self.mpiexec, "-launcher", "fork", "-hosts", "localhost", "-n", str(ranks)]
+        as_root = ["--allow-run-as-root"] if os.geteuid() == 0 else []
+        here = ["--host", f"localhost:{ranks}", "--oversubscribe", "--bind-to", "none"]
+        # Told of a slot for each rank, Open MPI would otherwise spin on cores that others need.
+        yields = ["--mca", "mpi_yield_when_idle", "1"]
+        return [self.mpiexec, *as_root, *here, *yields, "-n", str(ranks)]
+
+
+@cache
+def library() -> Library:
+    """Asks in another process, so that this one is still free to start MPI its own way."""
+    probe = [sys.executable, "-P", str(Path(__file__).with_name("probe.py"))]
+    result = subprocess.run(
+        probe, capture_output=True, text=True, env=child_environment(), check=False
+    )
+    if result.returncode:
+        raise _no_library(result.stderr)
+    vendor, path = json.loads(result.stdout.splitlines()[-1])
+    return Library(vendor, Path(path))
+
+
+def _no_library(detail: object) -> LaunchError:
+    python = shlex.quote(sys.executable)
+    cause = str(detail).strip().splitlines()[-1:] or [""]
+    return LaunchError(
+        "mpi4py could not load an MPI library. Install one with:\n"
+        f"  {python} -m pip install mpich\n"
+        f"or name your own in MPI4PY_LIBMPI. It reported: {cause[0]}"
+    )
+
+
+def _finalize(pid: int) -> None:
+    """mpi4py would do this in a forked child too, which then waits for the ranks for ever."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if os.getpid() == pid and mpi and mpi.Is_initialized() and not mpi.Is_finalized():
+        # As late as mpi4py does it, since other exit handlers may still use a session.
+        ctypes.pythonapi.Py_AtExit(ctypes.CDLL(mpi.__file__).MPI_Finalize)
+
+
+def outside_job() -> dict[str, str]:
+    """This process's environment, without its place in any job."""
+    return {
+        name: value for name, value in os.environ.items() if not name.startswith(_RANK_PREFIXES)
+    }
+
+
+def child_environment() -> dict[str, str]:
+    """For a new Python that is in no job, and finds the packages that this one found."""
+    package_home = str(Path(__file__).parents[3])
+    paths = [os.environ.get("PYTHONPATH"), package_home, *shipping.library_folders()]
+    return outside_job() | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def relaunch_command(ranks: int | None, *launcher: str) -> str:
+    """The command that started this process, as it would be typed for that many ranks."""
+    python, *arguments = sys.orig_argv
+    if shutil.which(Path(python).name) == sys.executable:
+        python = Path(python).name
+    return shlex.join([*(launcher or ["mpirun"]), "-n", str(ranks or "N"), python, *arguments])
+
+
+def join_job() -> None:
+    """Start MPI in a process that a launcher started, if the two belong together."""
+    place = environment.placement()
+    assert place is not None
+    import mpi4py
+
+    if "mpi4py.MPI" not in sys.modules:
+        # Under the wrong launcher, starting MPI aborts without saying why. So look first.
+        mpi4py.rc.initialize, mpi4py.rc.finalize = False, False
+        atexit.register(_finalize, os.getpid())
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as cause:
+        raise _no_library(cause) from None
+
+    if not MPI.Is_initialized():
+        open_mpi = MPI.get_vendor()[0] == "Open MPI"
+        if not _can_join(place, open_mpi, MPI.Get_library_version()):
+            raise _wrong_launcher(place)
+        _fit_shared_memory(place.local_size or 1, open_mpi)
+        MPI.Init_thread(MPI.THREAD_MULTIPLE)
+        for comm in (MPI.COMM_SELF, MPI.COMM_WORLD):
+            comm.Set_errhandler(MPI.ERRORS_RETURN)
+    # A library that does not understand the launcher makes each process a job of its own.
+    size = MPI.COMM_WORLD.size
+    if size != (place.size or size) or size < max(place.rank + 1, place.local_size or 1):
+        raise _wrong_launcher(place)
+    place.size = size
+
+
+def _fit_shared_memory(ranks: int, open_mpi: bool) -> None:
+    try:
+        os.environ.update(limits.shared_memory_settings(ranks, open_mpi, started=True))
+    except LaunchError as error:
+        if environment.first_on_machine():
+            # The ranks of other machines may have found room, and be waiting for this one.
+            abort.abort(1, str(error))
+        raise
+
+
+def _can_join(place: environment.Placement, open_mpi: bool, build: str) -> bool:
+    """False if the library is known to abort under this launcher."""
+    if open_mpi:
+        return place.launcher != "MPICH" and environment.has_process_manager()
+    # MPICH lists the options that it was built with, and speaks PMIx only if one asks for it.
+    lacks_pmix = "MPICH configure:" in build and "pmix" not in build.lower()
+    by_pmix = "PMIX_RANK" in os.environ and place.launcher != "MPICH"
+    return place.launcher != "Open MPI" and not (lacks_pmix and by_pmix)
+
+
+def _wrong_launcher(place: environment.Placement) -> LaunchError:
+    found = library()
+    if place.launcher == "srun":
+        cause = "srun started this job without the plugin for the MPI that mpi4py uses"
+        launcher = ["srun", "--mpi=pmix" if found.is_open_mpi else "--mpi=pmi2"]
+    else:
+        cause = "This job was started by the launcher of another MPI than the one that mpi4py uses"
+        launcher = [found.mpiexec]
+    return LaunchError(
+        f"{cause}, {found.vendor} ({found.path}). Start it with:\n"
+        f"  {relaunch_command(place.size, *launcher)}"
+    )

@@ -1,0 +1,96 @@
+"""Keeps the ranks of `mpiexec pytest` in step when a test fails on only some of them.
+
+pytest loads it through an entry point. Without a launcher it does nothing. PYTEST_DONT_REWRITE
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Generator
+from contextlib import suppress
+from typing import TYPE_CHECKING, cast
+
+import pytest
+
+from replicasim._runtime.launch import abort, environment, start
+from replicasim.errors import LaunchError
+
+if TYPE_CHECKING:
+    from replicasim._runtime.control.spmd import SpmdController
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """The first hook with a config, which comes before a conftest can fail on one rank."""
+    job = environment.instance()
+    if job and job.size > 1:
+        early_config.pluginmanager.register(_Rank(early_config))
+
+
+def _join() -> SpmdController | None:
+    """Starting MPI waits for every rank, so each must do it, even one that opens no session."""
+    # A session would raise the same, and tests that open none need no MPI.
+    with suppress(LaunchError):
+        return cast("SpmdController", start.lockstep())
+    return None
+
+
+class _Rank:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._controller: SpmdController | None = None
+        self._meets = False
+        self._troubles: list[str] = []
+        # Every rank's failures so far, which an abort would keep from their summaries.
+        self._failures: list[str] = []
+        self._failed = False
+        config.add_cleanup(self._leave)
+        abort.last_words.append(self._show_what_is_held_back)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        self._controller = _join()
+        if self._controller:
+            self._controller.trouble = "\n".join(self._troubles)
+            self._meets = self._controller.begin_tests(len(session.items))
+            self._controller.trouble = ""
+        self._troubles, self._failed = [], False
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
+        if not report.passed:
+            self._failed |= report.failed
+            self._troubles.append(f"{report.nodeid} {report.outcome}:\n{report.longreprtext}")
+            if self._controller:
+                self._controller.trouble = "\n".join(self._troubles)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self.pytest_runtest_logreport(report)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        result = yield
+        if self._controller and self._meets:
+            session = item.session
+            failure = "\n".join(self._troubles) if self._failed else ""
+            news = self._controller.end_test((failure, session.shouldfail or session.shouldstop))
+            for rank, (failure, stop) in enumerate(news):
+                if failure:
+                    self._failures.append(f"On rank {rank}, {failure}")
+                if stop and not (session.shouldfail or session.shouldstop):
+                    session.shouldfail = f"rank {rank}: {stop}"
+            self._troubles, self._failed = [], False
+        return result
+
+    def _leave(self) -> None:
+        abort.last_words.remove(self._show_what_is_held_back)
+        if controller := _join():
+            controller.end_tests()
+
+    def _show_what_is_held_back(self) -> None:
+        """The job is being aborted, and the message that says why has been captured."""
+        if capture := self._config.pluginmanager.get_plugin("capturemanager"):
+            capture.deactivate_fixture()
+            capture.stop_global_capturing()
+        for failure in self._failures:
+            print(failure, file=sys.stderr)

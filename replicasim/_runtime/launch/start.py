@@ -1,0 +1,151 @@
+"""Finding or starting the ranks for a program, however this process was started."""
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from replicasim._program.options import Options
+from replicasim._program.program import Program
+from replicasim._runtime.control.controller import Controller
+from replicasim._runtime.control.worker import Worker
+from replicasim._runtime.execute.staging import StreamStaging
+from replicasim._runtime.launch import abort, environment, launcher, limits
+from replicasim._runtime.launch.pool import Pool
+from replicasim._support.words import byte_size, counted
+from replicasim.errors import LaunchError
+
+# What Python, NumPy and MPI take on a rank that they do not share with the others.
+_RANK_BYTES = 35 * 2**20
+
+_pools: list[Pool] = []
+_pools_lock = threading.Lock()
+# The other ranks, when rank 0 alone runs the script.
+_job_controller: Controller | None = None
+
+
+def check_launchable(replicas: int) -> None:
+    """Refuse a replica count that cannot be had, without starting anything."""
+    job = environment.launched()
+    if job and replicas > job.size:
+        raise LaunchError(
+            f"The Ir has {replicas} replicas, but the launcher started "
+            f"{counted(job.size, 'rank')}. Start it with:\n  {launcher.relaunch_command(replicas)}"
+        )
+    if not job and replicas > 1:
+        _check_memory(replicas, 0)
+
+
+def controller_for(program: Program) -> Controller:
+    if program.replicas == 1:
+        return Controller(worker=Worker())
+    if environment.launched():
+        with _reaching_first_session(max(program.options.timeout, Options.timeout)):
+            return _job_controller or lockstep()
+    mailboxes = [
+        StreamStaging(slots, program.host_transfers) for slots in (program.inputs, program.outputs)
+    ]
+    memory = program.memory.persistent_bytes + program.memory.temporary_bytes
+    _check_memory(program.replicas, memory + 2 * sum(mailbox.nbytes for mailbox in mailboxes))
+    return _pool_for(program.replicas)
+
+
+@contextmanager
+def _reaching_first_session(timeout: float) -> Iterator[None]:
+    """MPI starts only once every rank asks for it, and cannot tell if one has already left."""
+    message = f"timed out after {timeout:g} s: not every rank has reached its first Session."
+    timer = threading.Timer(min(timeout, threading.TIMEOUT_MAX), abort.abort, [1, message])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+@cache
+def lockstep() -> Controller:
+    """The controller of a job in which every rank runs the script."""
+    launcher.join_job()
+    from replicasim._runtime.control.spmd import SpmdController
+
+    return SpmdController()
+
+
+def host_job(script: Callable[[], int]) -> int:
+    """Run `script` on rank 0 while the other ranks serve it. Returns this rank's exit code."""
+    global _job_controller
+    launcher.join_job()
+    from replicasim._runtime.launch.job import Job
+
+    environment.command_line.single_host = True
+    job = Job()
+    if job.rank:
+        job.serve()
+        job.close()
+        return 0
+
+    def dismiss() -> None:
+        job.close()
+        job.controller.dismiss()
+
+    # Registered first, so that it runs after any exit handler of the script's that uses a session.
+    atexit.register(dismiss)
+    _job_controller = job.controller
+    return script()
+
+
+def _pool_for(replicas: int) -> Pool:
+    with _pools_lock:
+        fitting = [pool for pool in _pools if pool.alive and pool.size >= replicas]
+        if fitting:
+            return min(fitting, key=lambda pool: pool.size)
+        for pool in [pool for pool in _pools if not (pool.alive and pool.handles)]:
+            _pools.remove(pool)
+            pool.shut_down()
+        _pools.append(Pool(replicas))
+        return _pools[-1]
+
+
+def _check_memory(replicas: int, bytes_each: int) -> None:
+    started = any(pool.alive and pool.size >= replicas for pool in _pools)
+    needed = replicas * (bytes_each + (0 if started else _RANK_BYTES))
+    if needed > (available := limits.free_memory()):
+        raise LaunchError(
+            f"{replicas} replicas need about {byte_size(needed)}, but this machine has "
+            f"{byte_size(available)} free. To inspect the program without starting any, use:\n"
+            "  replicasim schedule MODEL.py"
+        )
+
+
+@atexit.register
+def _shut_down_pools() -> None:
+    while _pools:
+        _pools.pop().shut_down()
+
+
+def _forget_pools() -> None:
+    # A forked child that kept the sockets would keep the ranks alive after their host.
+    while _pools:
+        _pools.pop().disconnect()
+
+
+def _count_ranks() -> None:
+    """Ask MPI for the rank count, which a script may need before its first session."""
+    try:
+        launcher.join_job()
+    except LaunchError as error:
+        # One rank reports, and the others must not end the job first.
+        sys.exit(f"replicasim: {error}" if environment.first_on_machine() else 0)
+
+
+os.register_at_fork(after_in_child=_forget_pools)
+
+if environment.placement() and not environment.launched():
+    _count_ranks()
+
+# From the import on, since a rank that fails before its first session would hang the others.
+if environment.launched():
+    abort.abort_on_exceptions()

@@ -1,0 +1,1 @@
+"""What every layer shares: array types, source lines and the wording of numbers."""

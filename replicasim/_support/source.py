@@ -1,0 +1,44 @@
+"""Where in the user's program something was written."""
+
+import contextlib
+import os
+import sys
+import traceback
+from types import FrameType
+from typing import NamedTuple
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Source(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+
+def is_internal(file: str) -> bool:
+    """Whether a frame of this file is ours, or one that our decorators put on the stack."""
+    return file.startswith(_PACKAGE) or file == contextlib.__file__
+
+
+def user_line() -> Source:
+    """The innermost line on the call stack that is the user's."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and is_internal(frame.f_code.co_filename):
+        frame = frame.f_back
+    return Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+def users_traceback(error: BaseException) -> str:
+    """A traceback without our own frames, unless they hold a fault of ours."""
+    report = traceback.TracebackException.from_exception(error)
+    part: traceback.TracebackException | None = report
+    while part:
+        last = part.stack[-1] if part.stack else None
+        ours = last and is_internal(last.filename) and not (last.line or "").startswith("raise")
+        if not ours or isinstance(error, KeyboardInterrupt | SyntaxError):
+            part.stack[:] = [frame for frame in part.stack if not is_internal(frame.filename)]
+        part = part.__cause__ or part.__context__
+    return "".join(report.format())

@@ -1,0 +1,1 @@
+"""Calls, loops and branches."""

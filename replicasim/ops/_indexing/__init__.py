@@ -1,0 +1,1 @@
+"""Ops that select, rearrange or rank elements."""

@@ -1,0 +1,1 @@
+"""Arithmetic, reductions, matrix products, random numbers and optimiser updates."""

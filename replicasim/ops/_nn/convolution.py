@@ -1,0 +1,179 @@
+"""Convolution and its two transposes, as matrix products with the data's windows.
+
+The three are the derivatives of one form, `sum(conv(data, weight) * responses)`, so each one's
+gradients are the other two.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replicasim._ir import cost
+from replicasim._ir.cost import Cost
+from replicasim._ir.node import apply, check_tensors, op_error
+from replicasim._ir.op import Op, bind_copy
+from replicasim._ir.replica import Replica
+from replicasim._ir.spec import TensorSpec
+from replicasim._ir.tensor import Tensor
+from replicasim._support.arrays import Array, Call
+from replicasim.errors import ProgramError
+from replicasim.ops._math.elementwise import require_one_dtype
+from replicasim.ops._nn.conv_geometry import Geometry, Settings
+
+# Windows overlap, so unfolding a whole batch could take many times its memory. Samples are
+# unfolded in runs of about this many elements.
+_UNFOLDED_ELEMENTS = 2**19
+
+
+class Unfolding(NamedTuple):
+    """Some samples' windows, as the columns of a matrix for each sample and group."""
+
+    samples: slice
+    matrices: Array
+    # For each kernel position, its part of the matrices and the data that belongs there.
+    pairs: list[tuple[Array, Array]]
+
+    def unfold(self) -> Iterator[Call]:
+        if sum(part.size for part, _ in self.pairs) < self.matrices.size:
+            yield partial(self.matrices.fill, 0)
+        yield from (bind_copy(part, data) for part, data in self.pairs)
+
+    def fold(self) -> Iterator[Call]:
+        """Add the windows onto the data."""
+        return (partial(np.add, data, part, out=data) for part, data in self.pairs)
+
+
+class Convolution(Op):
+    geometry: Geometry
+    float_only = True
+
+    def check(self, *inputs: Any, **_: Any) -> None:
+        require_one_dtype(*inputs)
+
+    def grouped(self, array: Array, axis: int) -> Array:
+        """`array` with its channels, on `axis`, split into groups and what follows flattened."""
+        shape = array.shape
+        rows, columns = shape[axis] // self.geometry.groups, math.prod(shape[axis + 1 :])
+        return array.reshape(*shape[:axis], self.geometry.groups, rows, columns)
+
+    def unfoldings(self, replica: Replica, data: Array) -> Iterator[Unfolding]:
+        """The batch in runs of samples, which take turns in one scratch array."""
+        axes, (batch, channels) = self.geometry.axes, data.shape[:2]
+        kernel, counts = [a.kernel for a in axes], [a.outputs for a in axes]
+        sample = (channels, *kernel, *counts)
+        run = max(1, min(batch, _UNFOLDED_ELEMENTS // max(1, math.prod(sample))))
+        scratch = replica.scratch((run, *sample), data.dtype)
+        taps = [tuple(zip(*tap, strict=True)) for tap in product(*(a.taps() for a in axes))]
+        rows = channels // self.geometry.groups * math.prod(kernel)
+        for start in range(0, batch, run):
+            samples = slice(start, start + run)
+            windows = scratch[: batch - start]
+            pairs = [
+                (windows[..., *tap, *reached], data[samples, :, *elements])
+                for tap, reached, elements in taps
+            ]
+            matrices = windows.reshape(len(windows), self.geometry.groups, rows, math.prod(counts))
+            yield Unfolding(samples, matrices, pairs)
+
+    def unfolded_cost(self, data: TensorSpec, responses: TensorSpec) -> Cost:
+        """A copy for each kernel position, and a product for each sample and group."""
+        axes, groups, (batch, channels) = self.geometry.axes, self.geometry.groups, data.shape[:2]
+        taps, windows = math.prod(a.kernel for a in axes), math.prod(a.outputs for a in axes)
+        size, itemsize = batch * channels * taps * windows, data.dtype.as_numpy().itemsize
+        calls = 2 * taps * math.ceil(size / _UNFOLDED_ELEMENTS)
+        copies = Cost(calls, 3 * size * itemsize, rows=size / max(1, axes[-1].outputs))
+        filters, inner = responses.shape[1] // groups, channels // groups * taps
+        return copies + cost.products(batch * groups, filters, inner, windows, itemsize)
+
+
+class Conv(Convolution):
+    def infer(self, x: TensorSpec, weight: TensorSpec) -> TensorSpec:
+        counts = (axis.outputs for axis in self.geometry.axes)
+        return TensorSpec((x.shape[0], weight.shape[0], *counts), x.dtype)
+
+    def bind(self, replica: Replica, out: Array, x: Array, weight: Array) -> Iterable[Call]:
+        filters, responses = self.grouped(weight, 0), self.grouped(out, 1)
+        for run in self.unfoldings(replica, x):
+            yield from run.unfold()
+            yield partial(np.matmul, filters, run.matrices, out=responses[run.samples])
+
+    def cost(self, out: TensorSpec, x: TensorSpec, weight: TensorSpec) -> Cost:
+        return self.unfolded_cost(x, out)
+
+    def grad(self, g: Tensor, y: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return (
+            apply(ConvTranspose(self.geometry), g=g, weight=weight),
+            apply(ConvWeightGrad(self.geometry), t=x, g=g),
+        )
+
+
+class ConvTranspose(Convolution):
+    def infer(self, x: TensorSpec, weight: TensorSpec) -> TensorSpec:
+        extents = (axis.extent for axis in self.geometry.axes)
+        return TensorSpec((x.shape[0], weight.shape[1] * self.geometry.groups, *extents), x.dtype)
+
+    def bind(self, replica: Replica, out: Array, x: Array, weight: Array) -> Iterable[Call]:
+        filters, responses = self.grouped(weight, 0), self.grouped(x, 1)
+        yield partial(out.fill, 0)
+        for run in self.unfoldings(replica, out):
+            yield partial(np.matmul, filters.mT, responses[run.samples], out=run.matrices)
+            yield from run.fold()
+
+    def cost(self, out: TensorSpec, x: TensorSpec, weight: TensorSpec) -> Cost:
+        return self.unfolded_cost(out, x)
+
+    def grad(self, g: Tensor, y: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return (
+            apply(Conv(self.geometry), g=g, weight=weight),
+            apply(ConvWeightGrad(self.geometry), g=g, t=x),
+        )
+
+
+class ConvWeightGrad(Convolution):
+    def infer(self, x: TensorSpec, responses: TensorSpec) -> TensorSpec:
+        kernel = (axis.kernel for axis in self.geometry.axes)
+        channels = x.shape[1] // self.geometry.groups
+        return TensorSpec((responses.shape[1], channels, *kernel), x.dtype)
+
+    def bind(self, replica: Replica, out: Array, x: Array, responses: Array) -> Iterable[Call]:
+        filters, responses = self.grouped(out, 0), self.grouped(responses, 1)
+        term = replica.scratch(filters.shape, out.dtype)
+        yield partial(out.fill, 0)
+        for run in self.unfoldings(replica, x):
+            yield from run.unfold()
+            yield partial(_add_products, filters, responses[run.samples], run.matrices.mT, term)
+
+    def cost(self, out: TensorSpec, x: TensorSpec, responses: TensorSpec) -> Cost:
+        return self.unfolded_cost(x, responses)
+
+    def grad(self, g: Tensor, y: Tensor, x: Tensor, responses: Tensor) -> tuple[Tensor, Tensor]:
+        return (
+            apply(ConvTranspose(self.geometry), responses=responses, g=g),
+            apply(Conv(self.geometry), t=x, g=g),
+        )
+
+
+def _add_products(total: Array, lefts: Array, rights: Array, term: Array) -> None:
+    # One product a sample, since all of them at once would hold a copy of the weight for each.
+    for left, right in zip(lefts, rights, strict=True):
+        total += np.matmul(left, right, out=term)
+
+
+def plan(
+    kind: type[Conv | ConvTranspose],
+    t: Tensor,
+    weight: Tensor,
+    settings: Settings,
+    suffix: str = "",
+) -> Op:
+    """The op of this kind for these tensors. Errors add `suffix` to its name."""
+    check_tensors(t=t, weight=weight)
+    geometry_of = Geometry.of_conv if kind is Conv else Geometry.of_conv_transpose
+    try:
+        return kind(geometry_of(t.shape, weight.shape, settings))
+    except ProgramError as cause:
+        raise op_error(kind.name + suffix, cause, [t, weight]) from None
