@@ -4,7 +4,7 @@ import os
 import pytest
 
 from replicasim._cost.machine import parse
-from tests.estimate.test_machine import TEXT, VERSION_1
+from tests.cost.test_machine import TEXT, VERSION_1
 from tests.processes import cli, write_script
 
 MODEL = """

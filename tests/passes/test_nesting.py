@@ -6,8 +6,8 @@ import pytest
 import replicasim as rs
 from replicasim import ops
 from replicasim._ir.nesting import DEEPEST
-from tests.compiler.programs import compiled, labels
 from tests.harness import evaluate
+from tests.passes.programs import compiled, labels
 
 WINDOWS = {
     "flat": lambda flat, i: ops.slice_(flat, 3 * i, 3 * i + 3),

@@ -13,8 +13,8 @@ from replicasim.ops.collectives import replicated_all_gather as all_gather
 from replicasim.ops.collectives import replicated_all_reduce as all_reduce
 from replicasim.ops.collectives import replicated_all_reduce_ as all_reduce_
 from replicasim.ops.collectives import replicated_reduce_scatter as reduce_scatter
-from tests.compiler.programs import compiled, exchanges, labels, load, weight
 from tests.harness import store
+from tests.passes.programs import compiled, exchanges, labels, load, weight
 
 
 def updates(names="ab"):

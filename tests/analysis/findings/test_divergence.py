@@ -14,7 +14,7 @@ from replicasim.ops.collectives import (
     replicated_reduce_scatter,
     replicated_slice,
 )
-from tests.checks.programs import (
+from tests.analysis.findings.programs import (
     alternate,
     built,
     findings,

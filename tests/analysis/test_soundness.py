@@ -9,7 +9,7 @@ import replicasim as rs
 from replicasim import ops
 from replicasim.ops import collectives
 from replicasim.ops.var_updates import accumulator_zero_, copy_var_update_
-from tests.compiler.test_equality import partitions_of, snapshot
+from tests.analysis.test_equality import partitions_of, snapshot
 from tests.harness import store
 from tests.random_programs import generate
 

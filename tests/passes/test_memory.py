@@ -5,8 +5,8 @@ import pytest
 import replicasim as rs
 from replicasim._runtime.execute.replica import Replica
 from replicasim.ops.collectives import replicated_all_reduce, replicated_all_reduce_
-from tests.compiler.programs import compiled, load, weight
 from tests.harness import store
+from tests.passes.programs import compiled, load, weight
 
 
 class Unconnected:

@@ -7,7 +7,7 @@ import replicasim as rs
 from replicasim import ops
 from replicasim.errors import RunError
 from replicasim.ops import collectives, var_updates
-from tests.checks.programs import alternate, built, load, pairs, weight
+from tests.analysis.findings.programs import alternate, built, load, pairs, weight
 from tests.harness import store
 
 VERIFY = rs.Options(verify=True)

@@ -6,8 +6,8 @@ import pytest
 import replicasim as rs
 from replicasim import ops
 from replicasim.errors import ProgramError
-from tests.compiler.programs import compiled, labels, load, weight
 from tests.harness import evaluate, store
+from tests.passes.programs import compiled, labels, load, weight
 
 X = np.arange(6, dtype=np.int32).reshape(2, 3)
 

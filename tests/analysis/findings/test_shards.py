@@ -11,7 +11,7 @@ from replicasim.ops.collectives import (
     replicated_reduce_scatter,
     replicated_slice,
 )
-from tests.checks.programs import findings, graph_of, line_of, load, summary, weight
+from tests.analysis.findings.programs import findings, graph_of, line_of, load, summary, weight
 
 
 def gradient(length=10, shard=True):

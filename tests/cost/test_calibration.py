@@ -8,7 +8,7 @@ from replicasim._cost.machine import DEFAULT
 from replicasim._cost.timing import timing
 from replicasim._cost.work import workload
 from replicasim._passes.pipeline import compile_ir
-from tests.estimate.test_machine import MACHINE
+from tests.cost.test_machine import MACHINE
 
 
 def test_the_probes_reveal_every_price_despite_bursts_of_noise():

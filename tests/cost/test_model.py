@@ -16,8 +16,8 @@ from replicasim.ops.collectives import (
     replicated_all_reduce,
     replicated_reduce_scatter,
 )
-from tests.compiler.programs import compiled, load, weight
 from tests.counting import counted_calls
+from tests.passes.programs import compiled, load, weight
 from tests.random_programs import generate
 
 MEBI = 2**20
