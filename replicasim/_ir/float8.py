@@ -1,4 +1,4 @@
-"""Float8 conversion on the host, which needs no graph.
+"""Float8 conversion, which the host and the replicas share.
 
 Host float8 data is a structured array whose one field holds the byte code. It carries no scale.
 """
@@ -7,10 +7,10 @@ import operator
 from collections.abc import Collection
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from replicasim import dtypes
-from replicasim._ir.float8_codes import FORMATS, LOG2_SCALES, decode, encode
 from replicasim._support.arrays import Array, from_torch
 
 __all__ = [
@@ -20,7 +20,32 @@ __all__ = [
     "host_pow2scale_cast_to_fp8",
 ]
 
+# The exponents of the scales that hardware takes.
+LOG2_SCALES = range(-32, 32)
+# Neither format has infinities or a negative zero, whose code is the only NaN.
+FORMATS = {
+    dtypes.float8_143: ml_dtypes.float8_e4m3fnuz,
+    dtypes.float8_152: ml_dtypes.float8_e5m2fnuz,
+}
 _FLOATS = (dtypes.float16, dtypes.float32, dtypes.float64)
+
+
+def encode(x: Array, dtype: dtypes.dtype, log2_scale: int, nan_on_overflow: bool = True) -> Array:
+    """`x * 2**log2_scale`, rounded once to the nearest float8, ties to even."""
+    with np.errstate(all="ignore"):
+        # Scaling by a power of two is exact, as far as float8 can tell, in float32 and wider.
+        scaled = np.ldexp(x.astype(np.promote_types(x.dtype, np.float32), copy=False), log2_scale)
+        if not nan_on_overflow:
+            largest = float(ml_dtypes.finfo(FORMATS[dtype]).max)
+            scaled = np.where(np.isinf(x), scaled, np.clip(scaled, -largest, largest))
+        return np.asarray(scaled, FORMATS[dtype]).view(dtype.as_numpy())
+
+
+def decode(codes: Array) -> Array:
+    """The values of a structured float8 array, exactly, as float32."""
+    # Looking values up in a table is several times quicker than converting each.
+    table = np.arange(256, dtype=np.uint8).view(FORMATS[dtypes.dtype.as_dtype(codes)])
+    return np.asarray(table.astype(np.float32)[codes.view(np.uint8)])
 
 
 def host_pow2scale_cast_to_fp8(
@@ -51,7 +76,8 @@ def host_fp8_mse_scale(src: Any, dtype: dtypes.dtype | None = None) -> tuple[flo
     several scales that are equally good, the middle one is chosen.
     """
     array = _array_of(src, _FLOATS[:2])
-    bits, least, greatest = FORMATS[dtype if dtype is dtypes.float8_152 else dtypes.float8_143]
+    info = ml_dtypes.finfo(FORMATS[dtype if dtype is dtypes.float8_152 else dtypes.float8_143])
+    bits, least, greatest = info.nmant, info.minexp, info.maxexp - 1
     counted = array[np.isfinite(array) & (array != 0)]
     exponents, counts = np.unique(np.frexp(counted)[1] - 1, return_counts=True)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from replicasim import dtypes
 from replicasim._ir.cost import Cost
-from replicasim._ir.float8_codes import FORMATS, LOG2_SCALES, decode, encode
+from replicasim._ir.float8 import FORMATS, LOG2_SCALES, decode, encode
 from replicasim._ir.ir import Ir
 from replicasim._ir.node import apply, check_tensors, derived_name
 from replicasim._ir.op import Op
