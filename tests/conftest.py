@@ -1,8 +1,8 @@
-"""Which tests run where.
+"""Which tests run where. pyproject.toml describes the markers.
 
 Plain pytest runs every test that is not marked `mpi`; its sessions start their own ranks.
 `mpiexec -n 4 python -m pytest --with-mpi` runs those marked `mpi` or `any_launch`, on every rank.
-Those marked `huge` need over 16 GB, and run only with `pytest -m huge`.
+A test that does not belong in a run is deselected, so a skip always means that a tool is missing.
 """
 
 import os
@@ -10,12 +10,17 @@ import sys
 
 import pytest
 
-from replicasim._runtime.launch import environment, pytest_plugin
+from replicasim._runtime.launch import environment, launcher, pytest_plugin
+
+# These run only when `-m` names them, as in `pytest -m hub`.
+ON_REQUEST = {"hub", "huge", "slurm"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "any_launch: runs both in plain pytest and under mpiexec")
-    config.addinivalue_line("markers", "huge: needs much memory, so runs only when asked for")
     # The entry point is missing where the package is only on the path.
     if not config.pluginmanager.is_registered(pytest_plugin):
         pytest_plugin.pytest_load_initial_conftests(config)
@@ -23,14 +28,32 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
-        if item.get_closest_marker("huge"):
-            return config.getoption("markexpr") == "huge"
-        if not config.getoption("--with-mpi"):
-            return not item.get_closest_marker("mpi")
-        return item.get_closest_marker("mpi") or item.get_closest_marker("any_launch")
+        markers = {marker.name for marker in item.iter_markers()}
+        if any(name not in config.getoption("markexpr") for name in markers & ON_REQUEST):
+            return False
+        if config.getoption("--with-mpi"):
+            return markers & {"mpi", "any_launch"}
+        return "mpi" not in markers and not ("mpich" in markers and launcher.library().is_open_mpi)
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report(collector):
+    return refuse_skip((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return refuse_skip((yield), item.config)
+
+
+def refuse_skip(report, config):
+    if report.skipped and config.getoption("--no-skips") and not hasattr(report, "wasxfail"):
+        path, line, reason = report.longrepr
+        report.outcome, report.longrepr = "failed", f"{path}:{line}: {reason} (--no-skips)"
+    return report
 
 
 @pytest.hookimpl(tryfirst=True)

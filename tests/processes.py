@@ -1,5 +1,6 @@
 """Running scripts and the command line as users do, and seeing that nothing is left behind."""
 
+import os
 import shlex
 import subprocess
 import sys
@@ -25,10 +26,16 @@ def mpirun(ranks):
 
 def mounting(*mounts):
     """What runs a command in a mount namespace of its own, after `mount` with each of these."""
-    if sys.platform != "linux" or execute("unshare", "--mount", "true").returncode:
+    unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+    if sys.platform != "linux" or execute(*unshare, "true").returncode:
         pytest.skip("needs the right to mount")
     steps = [shlex.join(["mount", *map(str, mount)]) for mount in mounts]
-    return ["unshare", "--mount", "sh", "-c", " && ".join([*steps, 'exec "$@"']), "sh"]
+    return [*unshare, "sh", "-c", " && ".join([*steps, 'exec "$@"']), "sh"]
+
+
+def stretched(seconds):
+    """A limit for an idle machine, made longer by as much as the cores are now shared."""
+    return seconds * (1 + os.getloadavg()[0] / os.cpu_count())
 
 
 def write_script(folder, text, name="model.py"):
@@ -72,8 +79,8 @@ class Job:
 
     def finish(self, timeout=100):
         """Wait for the end, and check that no process outlives it."""
-        stdout, stderr = self.process.communicate(timeout=timeout)
-        deadline = time.monotonic() + 5
+        stdout, stderr = self.process.communicate(timeout=stretched(timeout))
+        deadline = time.monotonic() + stretched(5)
         while (left := self.processes()) and time.monotonic() < deadline:
             time.sleep(0.05)
         assert not left, f"left behind: {[process.cmdline() for process in left]}"

@@ -126,7 +126,7 @@ def test_a_rank_that_fails_alone_in_a_session_leaves_a_trace(tmp_path):
             assert MPI.COMM_WORLD.rank != 2
             run()
     """
-    result = execute(*command("lockstep", model(tmp_path, script), "--trace", tmp_path / "t.json"))
+    result = execute(*command("spmd", model(tmp_path, script), "--trace", tmp_path / "t.json"))
     assert result.returncode == 1
     assert "AssertionError" in result.stderr
     assert names(runs_of(read_trace(tmp_path / "t.json"), 2)) == ["run 1"]

@@ -1,4 +1,4 @@
-"""distilgpt2 against transformers. It downloads the model; `pytest -s` shows the figures."""
+"""distilgpt2 against transformers. It downloads the model; `-s` shows the figures."""
 
 from importlib.util import find_spec
 
@@ -9,7 +9,8 @@ from tests.examples.gpt2_support import fine_tuned, gpt2, gpt2_weights, logits_o
 
 pytestmark = [
     pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers and PyTorch"),
-    pytest.mark.timeout(600),
+    pytest.mark.hub,
+    pytest.mark.timeout(1200),
 ]
 
 NAME = "distilbert/distilgpt2"

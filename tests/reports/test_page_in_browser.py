@@ -202,7 +202,6 @@ def test_it_fits_a_phone_even_after_having_no_room(page):
     expect(page.locator("html")).to_have_js_property("scrollWidth", 360)
 
 
-@pytest.mark.timeout(400)
 def test_100_000_steps_load_and_scroll_to_the_last(show):
     page = show(page_of(chain(100_000)))
     page.locator("#after").hover()

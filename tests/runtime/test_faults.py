@@ -34,7 +34,7 @@ ENDLESS = """
 
     with rs.Session(ir) as session:
         found = session.run({hang: [0, 0, 0, 0]})[pids]
-        if rs._launch.speaks():
+        if rs._runtime.launch.environment.speaks():
             print(os.getpid(), *found, flush=True)
         while True:
             session.run({hang: [0, 0, int(os.environ.get("HANG", 0)), 0]})
@@ -123,7 +123,7 @@ def test_a_slow_host_and_a_long_run_are_no_fault(tmp_path, way):
             (x,) = ops.repeat(ir.create_graph(lambda x: ops.custom_op(nap)(x), x), 25, x)
             ops.collectives.replicated_all_reduce(x)
         with rs.Session(ir) as session:
-            time.sleep(2.5 * rs._launch.speaks())
+            time.sleep(2.5 * rs._runtime.launch.environment.speaks())
             session.run({slow: [0.0, 0.0, 1.0, 0.0]})
     """
     result = execute(*command(way, write_script(tmp_path, script), "--timeout", 1.5))
@@ -208,7 +208,7 @@ def test_a_session_survives_a_raising_kernel_and_a_split_branch(tmp_path, way):
                     outcome = session.run({data: values})[total]
                 except rs.errors.RunError as error:
                     outcome = str(error).splitlines()[0]
-                if rs._launch.speaks():
+                if rs._runtime.launch.environment.speaks():
                     print(outcome)
     """
     result = execute(*command(way, write_script(tmp_path, script)))

@@ -25,7 +25,7 @@ PARENT = """
     import subprocess, sys
     import replicasim as rs
 
-    if rs._launch.speaks():
+    if rs._runtime.launch.environment.speaks():
         subprocess.run(sys.argv[1:], check=True, close_fds=False)
     import model
 """
@@ -36,12 +36,11 @@ each_program = pytest.mark.parametrize(
 
 
 def pmi_port(ranks):
-    if launcher.library().is_open_mpi:
-        pytest.skip("an option of MPICH's launcher")
     mpiexec, *options = mpirun(ranks)
     return [mpiexec, "-pmi-port", *options]
 
 
+@pytest.mark.mpich
 @each_program
 def test_pmi_port_is_one_job(tmp_path, program):
     result = execute(*pmi_port(2), *program, write_script(tmp_path, COUNTING))
@@ -49,8 +48,11 @@ def test_pmi_port_is_one_job(tmp_path, program):
     assert (result.returncode, result.stdout) == (0, "2 True\n" * copies), result.stderr
 
 
+@pytest.mark.mpich
 def test_an_early_exception_ends_a_pmi_port_job(tmp_path):
-    script = COUNTING.replace("    ir = ", "    assert rs._launch.speaks()\n    ir = ")
+    script = COUNTING.replace(
+        "    ir = ", "    assert rs._runtime.launch.environment.speaks()\n    ir = "
+    )
     result = execute(*pmi_port(2), sys.executable, write_script(tmp_path, script), timeout=60)
     assert result.returncode != 0
     assert result.stderr.count("AssertionError") == 1
@@ -65,9 +67,8 @@ def test_an_early_exception_ends_a_pmi_port_job(tmp_path):
         "PALS_RANKID=1 PALS_LOCAL_RANKID=0 PALS_LOCAL_SIZE=1",
     ],
 )
+@pytest.mark.mpich  # Open MPI would look for the launcher that is only imitated here.
 def test_a_launcher_that_mpich_cannot_join_gives_the_right_one(tmp_path, variables):
-    if launcher.library().is_open_mpi:
-        pytest.skip("Open MPI would look for the launcher that is only imitated here")
     result = execute("env", *variables.split(), *CLI, "run", write_script(tmp_path, COUNTING))
     assert (result.returncode, result.stdout) == (1, "")
     assert f"Start it with:\n  {launcher.library().mpiexec} -n " in result.stderr
@@ -80,9 +81,8 @@ def test_a_ranks_child_starts_replicas_of_its_own(tmp_path):
     assert result.stdout == "3 False\n" + "2 True\n" * 2, result.stderr
 
 
+@pytest.mark.mpich  # Open MPI's launcher refuses to run inside its own job.
 def test_a_job_started_by_a_rank_has_ranks_again(tmp_path):
-    if launcher.library().is_open_mpi:
-        pytest.skip("Open MPI's launcher refuses to run inside its own job")
     model, parent = write_script(tmp_path, COUNTING), write_script(tmp_path, PARENT, "parent.py")
     result = execute(*mpirun(2), sys.executable, parent, *mpirun(2), *CLI, "run", model)
     assert result.stdout == "2 True\n" * 3, result.stderr

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from replicasim._runtime.launch import launcher, limits, start
+from replicasim._runtime.launch import limits, start
 from replicasim.errors import LaunchError
 from tests.processes import CLI, execute, mounting, mpirun, write_script
 from tests.runtime.test_launchers import COUNTING
@@ -100,9 +100,8 @@ def test_ranks_run_in_a_small_dev_shm(tmp_path, way):
 
 
 @pytest.mark.parametrize("way", ["pool", "mpirun"])
+@pytest.mark.mpich  # Open MPI needs no /dev/shm.
 def test_too_small_a_dev_shm_names_the_flag(tmp_path, way):
-    if launcher.library().is_open_mpi:
-        pytest.skip("Open MPI needs no /dev/shm")
     result = with_shared_memory("3m", way, write_script(tmp_path, COUNTING))
     assert (result.returncode, result.stdout) == (1, "")
     assert result.stderr.count("--shm-size=42m") == 1

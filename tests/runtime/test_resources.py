@@ -49,7 +49,6 @@ def growth(tmp_path, way, body):
     return json.loads(result.stdout)
 
 
-@pytest.mark.timeout(300)
 def test_sessions_leak_no_communicator_or_memory(tmp_path):
     # MPICH has 2,046 communicators, and each session here holds 8 KB many times over.
     body = """
@@ -62,7 +61,6 @@ def test_sessions_leak_no_communicator_or_memory(tmp_path):
     assert growth(tmp_path, "self-started", body) < 2 * 2**20
 
 
-@pytest.mark.timeout(300)
 @pytest.mark.parametrize("way", ["self-started", "single host"])
 def test_memory_is_flat_over_many_runs(tmp_path, way):
     body = """
@@ -76,7 +74,7 @@ def test_memory_is_flat_over_many_runs(tmp_path, way):
 def test_an_idle_rank_uses_under_two_percent_of_a_core(tmp_path, way):
     body = """
     with session:
-        if rs._launch.speaks():
+        if rs._runtime.launch.environment.speaks():
             print(*(process.pid for process in processes), flush=True)
             time.sleep(60)
     """

@@ -1,6 +1,5 @@
 """Real `srun`, `salloc` and `sbatch`, on the cluster that `.ci/slurm` starts."""
 
-import os
 import shlex
 import sys
 import time
@@ -11,9 +10,7 @@ import pytest
 from tests.processes import CLI, execute, write_script
 from tests.runtime.test_launchers import COUNTING, PARENT, each_program
 
-pytestmark = pytest.mark.skipif(
-    "REPLICASIM_TEST_SLURM" not in os.environ, reason="run by .ci/slurm"
-)
+pytestmark = pytest.mark.slurm
 
 
 @pytest.fixture
@@ -58,7 +55,9 @@ def test_the_wrong_plugin_gives_the_right_one(model, program, library, plugin, r
 @each_pairing
 @pytest.mark.parametrize("before", ["ir = ", "sys.stdout"], ids=["early", "late"])
 def test_an_exception_on_one_task_ends_the_step(tmp_path, library, plugin, before):
-    script = COUNTING.replace(before, f"assert rs._launch.speaks()\n    {before}")
+    script = COUNTING.replace(
+        before, f"assert rs._runtime.launch.environment.speaks()\n    {before}"
+    )
     command = ["srun", f"--mpi={plugin}", "-n2", sys.executable, write_script(tmp_path, script)]
     result = execute(*command, env=using(library), timeout=40)
     assert result.returncode != 0

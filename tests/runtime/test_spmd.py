@@ -18,7 +18,7 @@ RANKED = """
     import replicasim as rs
     from replicasim import ops
 
-    rank = rs._launch.launched().rank
+    rank = rs._runtime.launch.environment.launched().rank
     ir = rs.Ir(4)
     with ir.main_graph:
         ops.collectives.replicated_all_reduce_(rs.variable(1.0), {reduction})
@@ -39,7 +39,7 @@ def failure(tmp_path, way, reduction="'add'", then=""):
     return result.stderr
 
 
-both_ways = pytest.mark.parametrize("way", ["lockstep", "bare mpirun"])
+both_ways = pytest.mark.parametrize("way", ["spmd", "bare mpirun"])
 
 
 @both_ways

@@ -62,7 +62,7 @@ def test_a_self_started_host_never_loads_mpi(tmp_path):
     assert execute(sys.executable, script).stdout == "False\n"
 
 
-@pytest.mark.parametrize("way", ["single host", "lockstep"])
+@pytest.mark.parametrize("way", ["single host", "spmd"])
 def test_fewer_replicas_than_ranks_use_the_first(tmp_path, way):
     script = (
         SMALL.replace("Ir(4)", "Ir(3)")

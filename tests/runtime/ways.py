@@ -6,7 +6,7 @@ import pytest
 
 from tests.processes import CLI, mpirun
 
-WAYS = ("self-started", "single host", "lockstep")
+WAYS = ("self-started", "single host", "spmd")
 each_way = pytest.mark.parametrize("way", WAYS)
 
 
@@ -15,4 +15,4 @@ def command(way, script, *flags):
         return [*CLI, "run", "-n", 4, *flags, script]
     if way == "bare mpirun":
         return [*mpirun(4), sys.executable, script]
-    return [*mpirun(4), *CLI, "run", *(["--spmd"] if way == "lockstep" else []), *flags, script]
+    return [*mpirun(4), *CLI, "run", *(["--spmd"] if way == "spmd" else []), *flags, script]

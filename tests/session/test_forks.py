@@ -18,7 +18,7 @@ SCRIPT = """
         print(f"{text}\\n", end="", flush=True)
 
     def in_child(act):
-        if not rs._launch.speaks():
+        if not rs._runtime.launch.environment.speaks():
             return
         if pid := os.fork():
             os.waitpid(pid, 0)
@@ -39,7 +39,7 @@ SCRIPT = """
         session.weights_to_host()
         in_child(lambda: session.get_tensor_data(w))
         session.run()
-    if rs._launch.speaks():
+    if rs._runtime.launch.environment.speaks():
         say(session.get_tensor_data(w))
 """
 

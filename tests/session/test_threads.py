@@ -94,7 +94,7 @@ SCRIPT = """
 
     def work(v):
         # Under a launcher, odd ranks let their threads go in the opposite order.
-        job = rs._launch.instance()
+        job = rs._runtime.launch.environment.instance()
         time.sleep(0.2 * (2 - v if job and job.rank % 2 else v) if job else 0)
         session, run = shared or build(100 * v, 2 + v)
         with session:
@@ -112,20 +112,20 @@ SCRIPT = """
 
 @each_way
 @pytest.mark.parametrize("shared", [True, False])
-def test_racing_threads_are_right_with_one_host_and_refused_in_lockstep(tmp_path, way, shared):
+def test_racing_threads_are_right_with_one_host_and_refused_in_spmd(tmp_path, way, shared):
     script = write_script(tmp_path, SCRIPT.format(shared=shared, threads=3))
-    if way == "lockstep" and not shared:
+    if way == "spmd" and not shared:
         # One program, so that only the threads tell the sessions apart.
         script.write_text(script.read_text().replace("2 + v)", "4)"))
     result = execute(*command(way, script))
-    if way == "lockstep":
+    if way == "spmd":
         assert result.returncode != 0 and "False" not in result.stdout
         assert result.stderr.count("the ranks' threads are out of step") == 1
     else:
         assert (result.stdout.split(), result.returncode) == (["True"] * 3, 0), result.stderr
 
 
-def test_one_thread_may_drive_the_sessions_in_lockstep(tmp_path):
+def test_one_thread_may_drive_the_sessions_in_spmd(tmp_path):
     script = write_script(tmp_path, SCRIPT.format(shared=False, threads=1))
     result = execute(*command("bare mpirun", script))
     assert (result.stdout.split(), result.returncode) == (["True"] * 4, 0), result.stderr

@@ -8,6 +8,7 @@ import pytest
 
 import replicasim as rs
 from replicasim import ops
+from replicasim._ir.nesting import DEEPEST
 from replicasim.errors import ProgramError
 from replicasim.transforms import (
     ExpectedConnection,
@@ -256,6 +257,6 @@ def test_long_chains_and_deep_calls_do_not_recurse(ir):
         return x
 
     graph = graph_of(chain)
-    for _ in range(sys.getrecursionlimit()):
+    for _ in range(DEEPEST):
         graph = ir.create_graph(lambda x, callee: ops.call(callee, x), SCALAR, graph)
-    assert len(autodiff(graph, return_all_grad_graphs=True)) == sys.getrecursionlimit() + 1
+    assert len(autodiff(graph, return_all_grad_graphs=True)) == DEEPEST + 1
