@@ -79,11 +79,15 @@ class Subject:
             if reached:
                 raise _Stop
 
+        def at_ir(ir: Ir) -> None:
+            irs.append(ir)
+            ir._keeps_weights = sessions + 1 < (self.session_number or 1)
+
         with ExitStack() as stack:
             if self.as_json:
                 stack.enter_context(_stdout_to_stderr())
             stack.enter_context(_observing(session._observers, at_session))
-            stack.enter_context(_observing(ir_module.observers, irs.append))
+            stack.enter_context(_observing(ir_module.observers, at_ir))
             try:
                 code = self.script.run()
             except _Stop:

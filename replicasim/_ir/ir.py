@@ -56,6 +56,8 @@ class Ir(Handle):
         self._settings = Settings()
         self._num_host_transfers = 1
         self._has_session = False
+        # False if no session can come to run it, so that its variables need no data.
+        self._keeps_weights = True
         # Whether the variables' host copies hold the results of every run so far.
         self._in_sync = True
         self._main_graph = Graph._create(self, "")

@@ -24,13 +24,25 @@ def remote_variable(
     retrieval_mode: RetrievalMode = "one_per_group",
     log2_scale: int | None = None,
     nan_on_overflow: bool | None = None,
+    *,
+    shape: Iterable[int] | None = None,
+    per_group: bool = False,
 ) -> Variable:
     """A variable whose value on each replica is entry `offset` of a remote buffer.
 
     Ops reach it through `remote_load` and `remote_store`; the result is the session's handle.
     """
     result = variable(
-        data, dtype, name, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
+        data,
+        dtype,
+        name,
+        downcast,
+        replica_grouping,
+        retrieval_mode,
+        log2_scale,
+        nan_on_overflow,
+        shape=shape,
+        per_group=per_group,
     )
     entry = remote_buffer._spec
     if result.dtype != entry.dtype or result.nelms != entry.nelms:
@@ -77,6 +89,9 @@ def remote_replica_sharded_variable(
     retrieval_mode: RetrievalMode = "one_per_group",
     log2_scale: int | None = None,
     nan_on_overflow: bool | None = None,
+    *,
+    shape: Iterable[int] | None = None,
+    per_group: bool = False,
 ) -> Variable:
     """A variable of which each replica keeps one shard, in entry `offset` of a remote buffer.
 
@@ -90,7 +105,16 @@ def remote_replica_sharded_variable(
         )
     offset = operator.index(offset)
     result = variable(
-        data, dtype, name, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
+        data,
+        dtype,
+        name,
+        downcast,
+        replica_grouping,
+        retrieval_mode,
+        log2_scale,
+        nan_on_overflow,
+        shape=shape,
+        per_group=per_group,
     )
     entry, meta_shape = remote_buffer._spec, result.shape or (1,)
     if result.dtype != entry.dtype:
@@ -113,6 +137,9 @@ def replica_sharded_variable(
     retrieval_mode: RetrievalMode = "one_per_group",
     log2_scale: int | None = None,
     nan_on_overflow: bool | None = None,
+    *,
+    shape: Iterable[int] | None = None,
+    per_group: bool = False,
 ) -> tuple[Variable, Tensor]:
     """A variable of which each replica keeps one shard, and that shard.
 
@@ -121,7 +148,16 @@ def replica_sharded_variable(
     """
     shards = _shard_count(_grouping(replica_grouping), shard_over)
     result = variable(
-        data, dtype, name, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
+        data,
+        dtype,
+        name,
+        downcast,
+        replica_grouping,
+        retrieval_mode,
+        log2_scale,
+        nan_on_overflow,
+        shape=shape,
+        per_group=per_group,
     )
     shard = Tensor._create(result._graph, f"{result.name}_rts", _shard_spec(result.spec, shards))
     result._sharded, result._shard, result._shard_over = True, shard, shards

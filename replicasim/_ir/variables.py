@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 
 from replicasim import dtypes
 from replicasim._ir.context import context
-from replicasim._ir.grouping import ReplicaGrouping, plain_grouping
+from replicasim._ir.grouping import Grouping, ReplicaGrouping, plain_grouping
+from replicasim._ir.host_copy import Conversion, HostCopy, Initialiser, snapshot
 from replicasim._ir.host_data import to_numpy
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
@@ -17,6 +19,7 @@ from replicasim._support.arrays import Array, Shape
 from replicasim.errors import ProgramError
 
 if TYPE_CHECKING:
+    from replicasim._ir.graph import Graph
     from replicasim._ir.remote_buffer import RemoteBuffer
 
 RetrievalMode = Literal["one_per_group", "all_replicas"]
@@ -24,8 +27,6 @@ RetrievalMode = Literal["one_per_group", "all_replicas"]
 
 class HostBacked(Tensor):
     """A tensor whose value the host has a copy of."""
-
-    _data: Array
 
     def copy_to_ipu(self, dst: int, src: int) -> Tensor:  # type: ignore[override]
         """`ops.ipu_copy` of this tensor, from the IPU `src`."""
@@ -35,14 +36,17 @@ class HostBacked(Tensor):
 class Constant(HostBacked):
     """A value that is the same on every replica and never changes."""
 
+    _data: Array
+
 
 class Variable(HostBacked):
     """A value that each replica keeps from run to run."""
 
+    _host: HostCopy
     # None is one group of however many replicas the Ir comes to have.
     _grouping: ReplicaGrouping | None
     _retrieval_mode: RetrievalMode
-    # Every replica's value, as last fetched, when those are read back and `_data` cannot hold them.
+    # Every replica's value, as last fetched, when those are read back and `_host` cannot hold them.
     _replica_data: Array | None = None
     # The buffer and entry where a remote variable lives.
     _remote: tuple[RemoteBuffer, int] | None = None
@@ -69,7 +73,7 @@ class Variable(HostBacked):
     @property
     def shape_on_host(self) -> Shape:
         """The shape with a leading axis for the groups, if there are several."""
-        return self._data.shape
+        return self._host.spec.shape
 
     @property
     def in_sync_with_ipu(self) -> bool:
@@ -78,7 +82,12 @@ class Variable(HostBacked):
 
     @property
     def _memmap_arr(self) -> Array | None:
-        return self._data if isinstance(self._data, np.memmap) else None
+        return self._host.memory_map
+
+    @property
+    def _data(self) -> Array:
+        """The host's copy. This may call the initialiser, so nothing that inspects may read it."""
+        return self._host.read()
 
 
 def variable(
@@ -90,12 +99,18 @@ def variable(
     retrieval_mode: RetrievalMode | None = None,
     log2_scale: int | None = None,
     nan_on_overflow: bool | None = None,
+    *,
+    shape: Iterable[int] | None = None,
+    per_group: bool = False,
 ) -> Variable:
     """A tensor of the main graph that starts as `data` and keeps its value between runs.
 
     With several groups in `replica_grouping`, row `g` of `data` is the value on group `g`. A
     session reads back one value a group, or with `retrieval_mode="all_replicas"` one a replica.
     An `np.memmap` is not copied: it is the host's copy, and fetches write to it.
+
+    `data` may be an initialiser: a function that returns data of `shape`, called only when a
+    session first needs the value. With `per_group`, `data(g)` returns the value on group `g` alone.
     """
     graph = context.graph
     if graph is not graph.main_graph:
@@ -109,28 +124,69 @@ def variable(
             f"retrieval_mode must be one of {get_args(RetrievalMode)}, not {retrieval_mode!r}."
         )
     grouping = plain_grouping(graph.ir, replica_grouping)
+    convert = Conversion(dtype, downcast, log2_scale, nan_on_overflow)
 
-    mapped = isinstance(data, np.memmap)
-    if mapped and grouping and grouping.stride is None:
+    if callable(data):
+        result = _initialised(graph, name, grouping, data, convert, shape, per_group)
+    elif shape is not None or per_group:
+        raise TypeError(
+            "`shape` and `per_group` describe an initialiser, but `data` is no function: "
+            f"its type is {type(data).__name__}."
+        )
+    else:
+        host = _host_copy(data, convert, grouping, graph.ir._keeps_weights)
+        result = Variable._create(graph, name, _on_replica(host.spec, grouping))
+        result._host = host
+    result._grouping, result._retrieval_mode = replica_grouping, retrieval_mode
+    return result
+
+
+def _host_copy(data: Any, convert: Conversion, grouping: Grouping | None, keep: bool) -> HostCopy:
+    if isinstance(data, np.memmap):
+        if grouping is None or grouping.stride is not None:
+            return HostCopy.of(convert(data, copy=False))
         print(
             "warning: a memory map with a non-const replica grouping is copied, "
             "and its file will not be updated.",
             file=sys.stderr,
         )
-        mapped = False
-    array = to_numpy(data, dtype, downcast, not mapped, log2_scale, nan_on_overflow)
+    return snapshot(data, convert, keep=keep)
 
-    shape = array.shape
-    if grouping and grouping.count > 1:
-        if shape[:1] != (grouping.count,):
-            raise ProgramError.at(
-                f"a variable over {grouping.count} groups needs data whose first axis is "
-                f"{grouping.count} long, but the data has shape {shape}."
-            )
-        shape = shape[1:]
-    result = Variable._create(graph, name, TensorSpec(shape, dtypes.dtype.as_dtype(array)))
-    result._data, result._grouping, result._retrieval_mode = array, replica_grouping, retrieval_mode
+
+def _initialised(
+    graph: Graph,
+    name: str | None,
+    grouping: Grouping | None,
+    function: Callable[..., Any],
+    convert: Conversion,
+    shape: Iterable[int] | None,
+    per_group: bool,
+) -> Variable:
+    if shape is None:
+        raise TypeError("A variable with an initialiser needs `shape`, the shape that it returns.")
+    # Arguments that suit no data are refused now.
+    convert(np.float32(0), copy=False)
+    returned = TensorSpec(shape, convert.dtype or dtypes.float32)
+    result = Variable._create(
+        graph, name, returned if per_group else _on_replica(returned, grouping)
+    )
+    subject = f"{result._source}: the initialiser of variable '{result.name}'"
+    make = Initialiser(function, per_group, returned, convert, subject)
+    groups = grouping.count if grouping else 1
+    on_host = TensorSpec((groups, *result.shape) if groups > 1 else result.shape, result.dtype)
+    result._host = HostCopy(on_host, make, groups if per_group else 1)
     return result
+
+
+def _on_replica(on_host: TensorSpec, grouping: Grouping | None) -> TensorSpec:
+    if grouping is None or grouping.count == 1:
+        return on_host
+    if on_host.shape[:1] != (grouping.count,):
+        raise ProgramError.at(
+            f"a variable over {grouping.count} groups needs data whose first axis is "
+            f"{grouping.count} long, but the data has shape {on_host.shape}."
+        )
+    return TensorSpec(on_host.shape[1:], on_host.dtype)
 
 
 def constant(

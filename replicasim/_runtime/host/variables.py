@@ -36,7 +36,7 @@ class HostVariables:
     @property
     def read_only(self) -> Variable | None:
         """A variable that a fetch could not write to, if there is one."""
-        return next((v for v in self._variables if not v._data.flags.writeable), None)
+        return next((v for v in self._variables if not v._host.is_writeable), None)
 
     def held_in(self, buffers: Container[Buffer]) -> set[Variable]:
         pairs = zip(self._variables, self._slots, strict=True)
@@ -128,19 +128,20 @@ def _group_rows(variable: Variable, slot: VariableSlot) -> Array:
 def host_value(variable: Variable) -> Array:
     """A variable as users read it: the live host copy, or a copy with a row for each replica."""
     grouping = variable.replica_grouping
+    # Sessions of one Ir share the copy, and only one of them may make it.
+    with lock_of(variable.ir):
+        data = variable._data
     if variable.retrieval_mode != "all_replicas" or grouping.group_size == 1:
-        return variable._data if grouping.is_const else variable._data.copy()
+        return data if grouping.is_const else data.copy()
     if variable._replica_data is not None:
         return variable._replica_data.copy()
-    return np.asarray(variable._data).reshape(grouping.num_groups, *variable.shape)[
-        grouping.assignment
-    ]
+    return np.asarray(data).reshape(grouping.num_groups, *variable.shape)[grouping.assignment]
 
 
 def set_host_copies(ir: Ir, arrays: Mapping[Variable, Array]) -> None:
     with lock_of(ir):
         for variable, array in arrays.items():
-            variable._data[...] = array
+            variable._host.write(array)
 
 
 def checked_data(variable: object, data: Any) -> Array:
@@ -164,6 +165,6 @@ def checked_data(variable: object, data: Any) -> Array:
         raise NotImplementedError(
             f"The {what} is read from all replicas but written by group, so it cannot be written."
         )
-    if not variable._data.flags.writeable:
+    if not variable._host.is_writeable:
         raise ValueError(f"The {what} is a read-only memory map.")
     return array

@@ -15,7 +15,7 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.routes import Route
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
-from replicasim._ir.variables import HostBacked
+from replicasim._ir.variables import Constant, Variable
 from replicasim._support.arrays import Array, Call, Shape
 from replicasim._tiles import Target, TileMapping, columns
 from replicasim.errors import ProgramError
@@ -265,8 +265,12 @@ def onehot(t: Tensor, num_classes: Tensor, values: Tensor, axis: int) -> Tensor:
     inputs = {"t": t, "num_classes": num_classes, "values": values}
     check_tensors(**inputs)
     check_tensor_ipu_and_tile_set(**inputs)
-    if not isinstance(num_classes, HostBacked) or num_classes._data.size != 1:
+    if not isinstance(num_classes, Constant | Variable) or num_classes.nelms != 1:
         cause = "num_classes must be a constant or a variable, of one element."
+    elif isinstance(num_classes, Variable) and num_classes.replica_grouping.num_groups > 1:
+        cause = "num_classes must be the same on every replica."
+    elif isinstance(num_classes, Variable) and not num_classes._host.is_made:
+        cause = "num_classes is read now, so it cannot have an initialiser."
     elif (classes := int(num_classes._data.item())) < 0:
         cause = f"there cannot be {classes} classes."
     elif not -t.rank - 1 <= operator.index(axis) <= t.rank:
