@@ -8,6 +8,7 @@ from replicasim.ops._control.conditional import (
     conditional_with_info,
 )
 from replicasim.ops._control.repeat import repeat, repeat_with_info
+from replicasim.ops._control.replica_index import replica_index
 from replicasim.ops._custom import custom_op
 from replicasim.ops._indexing.dynamic import dynamic_slice, dynamic_update, dynamic_update_
 from replicasim.ops._indexing.gather import gather, groupedgather, onehot, tied_gather
@@ -211,6 +212,7 @@ __all__ = [
     "rename",
     "repeat",
     "repeat_with_info",
+    "replica_index",
     "reshape",
     "reshape_",
     "roi_align",

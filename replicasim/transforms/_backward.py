@@ -323,7 +323,7 @@ def _callees_deepest_first(graph: Graph, done: Container[Graph], with_loops: boo
 
 def _check_pure(graph: Graph) -> None:
     for node in graph._nodes:
-        by_ref = isinstance(node.op, Invocation) and node.op.by_ref
+        by_ref = isinstance(node.op, Invocation | Conditional) and node.op.by_ref
         if (node.modifies and not isinstance(node.op, Stash)) or by_ref:
             raise ProgramError.at(
                 f"'{graph.name}' cannot be differentiated, as it contains a modifying op: "

@@ -202,7 +202,11 @@ class _Inliner(Emitter):
         blocks = []
         for graph, values in zip(op.graphs, (inputs[1:split], inputs[split:]), strict=True):
             with self.into([]) as block:
-                outputs = self._expand(graph, [self.copy(value) for value in values], len(results))
+                arguments = [
+                    self._argument(value, t in graph._by_ref_inputs)
+                    for t, value in zip(graph._inputs, values, strict=True)
+                ]
+                outputs = self._expand(graph, arguments, len(results))
                 for result, value in zip(results, outputs, strict=True):
                     self.assign(result, self.read(value))
             blocks.append(tuple(block))

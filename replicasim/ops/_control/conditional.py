@@ -9,6 +9,7 @@ from replicasim._ir.tensor import Tensor
 from replicasim.ops._control import call_sites
 from replicasim.ops._control.call import CallSiteInfo
 from replicasim.ops._control.graph_ops import Conditional
+from replicasim.ops._control.replica_index import may_depend_on_index
 
 __all__ = ["ConditionalSiteInfo", "conditional", "conditional_with_info"]
 
@@ -47,8 +48,11 @@ class ConditionalSiteInfo(CallSiteInfo):
     def set_parent_input_modified(
         self, parent_tensor: Tensor, infer_modified_regions: bool = False
     ) -> None:
-        """Raises `NotImplementedError`: a branch takes its inputs by value."""
-        raise NotImplementedError("A branch of a conditional cannot take an input by reference.")
+        """Raises `NotImplementedError`: only a branch's graph says what it takes by reference."""
+        raise NotImplementedError(
+            "A conditional's call site cannot pass an input by reference. "
+            "Declare it in the branch, with TensorByRef."
+        )
 
     def _branch(self, then_branch: bool) -> Graph:
         return self.called_graph[0 if then_branch else 1]
@@ -72,8 +76,11 @@ def conditional(
 ) -> tuple[Tensor, ...]:
     """Run `then_branch` where the one bool in `cond` is true, else `else_branch`.
 
-    Each replica tests its own value. A branch's inputs are given as for `call`, and are by value.
-    Both must give outputs of the same shapes and dtypes, which are returned as a tuple.
+    Each replica tests its own value. A branch's inputs are given as for `call`. Both must give
+    outputs of the same shapes and dtypes, which are returned as a tuple.
+
+    A condition that is computed from `replica_index` and constants is decided at compile time, and
+    a replica then holds only what its own side uses. Such a branch may take inputs by reference.
     """
     return conditional_with_info(
         cond, then_branch, else_branch, then_inputs, else_inputs, then_inputs_dict, else_inputs_dict
@@ -93,8 +100,8 @@ def conditional_with_info(
     """As `conditional`, but returns the call site."""
     check_tensors(cond=cond)
     arguments = [
-        _bind_branch(then_branch, then_inputs, then_inputs_dict, check_inputs),
-        _bind_branch(else_branch, else_inputs, else_inputs_dict, check_inputs),
+        _bind_branch(cond, then_branch, then_inputs, then_inputs_dict, check_inputs),
+        _bind_branch(cond, else_branch, else_inputs, else_inputs_dict, check_inputs),
     ]
     _check_outputs_agree(then_branch, else_branch)
     op = Conditional(then_branch, else_branch)
@@ -102,16 +109,25 @@ def conditional_with_info(
 
 
 def _bind_branch(
-    branch: Graph, inputs: Any, inputs_dict: Mapping[Tensor, Any] | None, check_inputs: bool
+    cond: Tensor,
+    branch: Graph,
+    inputs: Any,
+    inputs_dict: Mapping[Tensor, Any] | None,
+    check_inputs: bool,
 ) -> call_sites.Arguments:
     call_sites.check_callee(branch)
-    if branch._by_ref_inputs:
+    if branch._by_ref_inputs and not may_depend_on_index(cond):
         raise NotImplementedError(
             f"'{branch.name}' takes an input by reference, so it cannot be a branch of a "
-            "conditional. Return the new value instead."
+            "conditional, unless the condition comes from ops.replica_index. "
+            "Return the new value instead."
         )
     values = () if inputs is None else inputs if isinstance(inputs, Iterable) else [inputs]
-    return call_sites.bind_arguments(branch, values, inputs_dict, check_inputs)
+    arguments = call_sites.bind_arguments(branch, values, inputs_dict, check_inputs)
+    call_sites.by_ref_positions(
+        branch, arguments
+    )  # Refuses a reference that is also another input.
+    return arguments
 
 
 def _check_outputs_agree(then_branch: Graph, else_branch: Graph) -> None:

@@ -51,6 +51,12 @@ class Conditional(Op):
     def graphs(self) -> tuple[Graph, ...]:
         return self.then_branch, self.else_branch
 
+    @property
+    def by_ref(self) -> frozenset[int]:
+        """The positions of the inputs whose changes reach the caller."""
+        taken = (t in graph._by_ref_inputs for graph in self.graphs for t in graph._inputs)
+        return frozenset(position for position, by_ref in enumerate(taken, 1) if by_ref)
+
     def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
         return [t.spec for t in self.then_branch.outputs]
 
