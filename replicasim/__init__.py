@@ -74,6 +74,7 @@ from replicasim.compat._paths.tensor import (
     variable,
 )
 from replicasim.dtypes import (
+    bfloat16,
     bool,
     complex64,
     complex128,
@@ -121,6 +122,7 @@ __all__ = [
     "TileMapping",
     "TileSet",
     "available_replicas",
+    "bfloat16",
     "bool",
     "check",
     "compat",

@@ -6,9 +6,11 @@ import builtins
 import sys
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 __all__ = [
+    "bfloat16",
     "bool",
     "complex64",
     "complex128",
@@ -61,8 +63,8 @@ class dtype:
 
     @property
     def is_floating_point(self) -> builtins.bool:
-        """Whether it is a real float type, float8 included."""
-        return self._numpy.kind == "f" or self._is_float8
+        """Whether it is a real float type, bfloat16 and float8 included."""
+        return self._numpy.kind in "fV"
 
     @property
     def is_complex(self) -> builtins.bool:
@@ -76,10 +78,15 @@ class dtype:
 
     @property
     def _is_float8(self) -> builtins.bool:
-        return self._numpy.kind == "V"
+        return self._numpy.names is not None
+
+    @property
+    def _is_half(self) -> builtins.bool:
+        """Whether it is a 16-bit float, which kernels see as float32."""
+        return self is float16 or self is bfloat16
 
     def as_numpy(self) -> np.dtype[Any]:
-        """The NumPy dtype; for float8, a structured one whose only field is the byte code."""
+        """The NumPy dtype: for bfloat16 that of ml_dtypes, for float8 a structured byte code."""
         return self._numpy
 
     def as_torch(self) -> Any:
@@ -143,6 +150,8 @@ uint32 = _define("uint32")
 uint64 = _define("uint64")
 float8_143 = _define("float8_143", np_dtype_float8_143)
 float8_152 = _define("float8_152", np_dtype_float8_152)
+# NumPy gives it the kind "V", as it does float8, so ask `is_floating_point` and not the kind.
+bfloat16 = _define("bfloat16", np.dtype(ml_dtypes.bfloat16))
 float16 = half = _define("float16")
 float32 = float = _define("float32")
 float64 = double = _define("float64")

@@ -283,7 +283,7 @@ def _scaled_add(factors, x, y, *tensors):
 
 def _kernel(op, replica, results, inputs):
     def widened(array):
-        widens = op.widens_half and not op.moves_data and array.dtype == np.float16
+        widens = op.widens_half and not op.moves_data and array.dtype.name.endswith("float16")
         return array.astype(np.float32) if widens else array
 
     outputs = [widened(np.zeros(t.shape, t.dtype.as_numpy())) for t in results]

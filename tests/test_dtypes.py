@@ -11,7 +11,7 @@ from replicasim.testing import get_all_dtypes, get_all_int_dtypes
 SIGNED = ["int8", "int16", "int32", "int64"]
 UNSIGNED = [f"u{name}" for name in SIGNED]
 FLOAT8 = ["float8_143", "float8_152"]
-FLOATS = [*FLOAT8, "float16", "float32", "float64"]
+FLOATS = [*FLOAT8, "bfloat16", "float16", "float32", "float64"]
 COMPLEX = ["complex64", "complex128"]
 NAMES = ["bool", *SIGNED, *UNSIGNED, *FLOATS, *COMPLEX]
 
@@ -76,7 +76,7 @@ def test_only_canonical_names_and_no_construction():
 
 
 def test_lists_for_tests():
-    assert [dtype.name for dtype in get_all_dtypes()] == NAMES[1:]
+    assert [dtype.name for dtype in get_all_dtypes()] == [n for n in NAMES[1:] if n != "bfloat16"]
     assert [dtype.name for dtype in get_all_int_dtypes()] == SIGNED + UNSIGNED
     assert [dtype.name for dtype in get_all_int_dtypes(include_signed=False)] == UNSIGNED
     assert [dtype.name for dtype in get_all_int_dtypes(include_unsigned=False)] == SIGNED

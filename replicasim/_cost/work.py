@@ -116,7 +116,7 @@ def step_cost(program: Program, step: Step) -> Cost:
     specs, around = [], Cost()
     for view in operands:
         spec = view.spec
-        if widens and spec.dtype is dtypes.float16:
+        if widens and spec.dtype._is_half:
             spec = TensorSpec(spec.shape, dtypes.float32)
         specs.append(spec)
         dense = view.window.is_dense

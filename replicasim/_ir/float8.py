@@ -27,7 +27,7 @@ FORMATS = {
     dtypes.float8_143: ml_dtypes.float8_e4m3fnuz,
     dtypes.float8_152: ml_dtypes.float8_e5m2fnuz,
 }
-_FLOATS = (dtypes.float16, dtypes.float32, dtypes.float64)
+_FLOATS = (dtypes.bfloat16, dtypes.float16, dtypes.float32, dtypes.float64)
 
 
 def encode(x: Array, dtype: dtypes.dtype, log2_scale: int, nan_on_overflow: bool = True) -> Array:
@@ -63,7 +63,7 @@ def host_pow2scale_cast_to_fp8(
 def host_pow2scale_cast_from_fp8(
     src: Any, dtype: dtypes.dtype | None = None, log2_scale: int = 0
 ) -> Array:
-    """The float8 array `src` times `2**log2_scale`, as float16, float32 or float64."""
+    """The float8 array `src` times `2**log2_scale`, as a float `dtype` of 16 bits or more."""
     target = _choice(dtype, _FLOATS).as_numpy()
     with np.errstate(all="ignore"):
         return np.asarray(np.ldexp(decode(_array_of(src, FORMATS)), _checked(log2_scale)), target)
@@ -72,17 +72,17 @@ def host_pow2scale_cast_from_fp8(
 def host_fp8_mse_scale(src: Any, dtype: dtypes.dtype | None = None) -> tuple[float, int]:
     """`(cost, scale)`: the `log2_scale` that encodes `src` with the least estimated squared error.
 
-    `src` is float16 or float32. The format is `float8_143` unless `dtype` is `float8_152`. Of
-    several scales that are equally good, the middle one is chosen.
+    `src` holds floats of 16 or 32 bits. The format is `float8_143` unless `dtype` is `float8_152`.
+    Of several scales that are equally good, the middle one is chosen.
     """
-    array = _array_of(src, _FLOATS[:2])
+    array = _array_of(src, _FLOATS[:-1])
     info = ml_dtypes.finfo(FORMATS[dtype if dtype is dtypes.float8_152 else dtypes.float8_143])
     bits, least, greatest = info.nmant, info.minexp, info.maxexp - 1
     counted = array[np.isfinite(array) & (array != 0)]
     exponents, counts = np.unique(np.frexp(counted)[1] - 1, return_counts=True)
 
     shifts = np.arange(-31, 32)
-    weight_in_range = 4.0 ** (bits - np.finfo(array.dtype).nmant)
+    weight_in_range = 4.0 ** (bits - ml_dtypes.finfo(array.dtype).nmant)
     costs = np.zeros(shifts.shape)
     # Summed one exponent at a time, since the order of the sum decides which costs tie.
     for exponent, count in zip(exponents.tolist(), counts.tolist(), strict=True):

@@ -10,7 +10,7 @@ import numpy as np
 
 from replicasim import dtypes
 from replicasim._ir.float8 import host_pow2scale_cast_to_fp8
-from replicasim._support.arrays import Array, from_torch
+from replicasim._support.arrays import Array, from_torch, kind_of
 
 __all__ = ["downcast_np_dtypes", "host_pow2scale_cast_to_fp8", "table_to_string", "to_numpy"]
 
@@ -49,7 +49,7 @@ def to_numpy(
         raise TypeError(f"Expected numbers, an array or a torch tensor, not {reprlib.repr(x)}.")
     target = array.dtype.newbyteorder("=") if dtype is None else dtype.as_numpy()
     if to_float8 and array.dtype != target:
-        if array.dtype.kind != "f":
+        if kind_of(array.dtype) != "f":
             raise TypeError(f"Only floats can be converted to {dtype}, not {array.dtype} data.")
         overflow = nan_on_overflow is None or nan_on_overflow
         array = host_pow2scale_cast_to_fp8(array, dtype, log2_scale or 0, overflow)

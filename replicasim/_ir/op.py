@@ -44,7 +44,7 @@ class Op:
     float_only: ClassVar[bool] = False
     # It does no arithmetic, so it takes every dtype, float8 included, as it is.
     moves_data: ClassVar[bool] = False
-    # The kernel sees float16 operands as float32 arrays, and its results are rounded once.
+    # The kernel sees 16-bit floats as float32 arrays, and its results are rounded once.
     widens_half: ClassVar[bool] = True
     # Applied in place, it shares its inputs' storage and writes nothing.
     aliases: ClassVar[bool] = False

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,7 +17,16 @@ Call = Callable[[], object]
 def from_torch(data: Any) -> Any:
     """A torch tensor as an array that shares its memory; anything else as it is."""
     torch = sys.modules.get("torch")
-    return data.detach().numpy() if torch and isinstance(data, torch.Tensor) else data
+    if not (torch and isinstance(data, torch.Tensor)):
+        return data
+    if data.dtype is torch.bfloat16:
+        return data.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return data.detach().numpy()
+
+
+def kind_of(dtype: np.dtype[Any]) -> str:
+    """NumPy's letter for the kind of a dtype, but "f" for bfloat16, which NumPy calls "V"."""
+    return "f" if dtype == ml_dtypes.bfloat16 else dtype.kind
 
 
 def same_memory(a: Array, b: Array) -> bool:

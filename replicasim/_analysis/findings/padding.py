@@ -17,7 +17,7 @@ from replicasim._analysis.ssa import SsaForm, SsaValue
 from replicasim._ir.op import Copy
 from replicasim._program.program import Step
 from replicasim._program.storage import View
-from replicasim._support.arrays import Array
+from replicasim._support.arrays import Array, kind_of
 from replicasim.ops._transfers.remote import RemoteTransfer
 from replicasim.ops.collectives._exchange import Grouped
 from replicasim.ops.collectives._reduce import AllReduce
@@ -217,7 +217,7 @@ class _Padding:
 
 
 def _fill_of(element: Array) -> Fill:
-    if element.dtype.kind not in "biufc":
+    if kind_of(element.dtype) not in "biufc":
         return _Fill.VARIES
     value: complex = element.item()
     return value if value == value else _Fill.NAN

@@ -35,7 +35,7 @@ def probe(step: Step, inputs: Sequence[Array], result: View, length: int) -> Arr
         shape = view.spec.shape
         longest = shape.index(max(shape)) if shape else None
         array = values.astype(view.spec.dtype.as_numpy())
-        array = array.astype(np.float32) if widens and array.dtype == np.float16 else array
+        array = array.astype(np.float32) if widens and view.spec.dtype._is_half else array
         return array.reshape([values.size if axis == longest else 1 for axis in range(len(shape))])
 
     try:

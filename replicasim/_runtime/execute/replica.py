@@ -29,7 +29,7 @@ from replicasim._runtime.execute.recorder import Recorder
 from replicasim._runtime.execute.report import Report, describe
 from replicasim._runtime.execute.staging import StreamStaging
 from replicasim._runtime.execute.updates import with_updates_joined
-from replicasim._support.arrays import Array, Call, Shape, aligned_bytes
+from replicasim._support.arrays import Array, Call, Shape, aligned_bytes, kind_of
 from replicasim.errors import KernelError, RunError
 
 Members = tuple[int, ...]
@@ -202,7 +202,7 @@ class Replica:
         staged: dict[View, Array] = {}
         for view in dict.fromkeys(step.inputs + step.outputs):
             array = self._array(view)
-            if widens and array.dtype == np.float16:
+            if widens and view.spec.dtype._is_half:
                 staged[view] = self.scratch(array.shape, np.float32)
             elif not (op.strided or array.flags.c_contiguous):
                 staged[view] = self.scratch(array.shape, array.dtype)
@@ -231,7 +231,7 @@ class Replica:
 
 
 def _checksum(array: Array) -> int:
-    if array.dtype.kind in "fc" and np.isnan(array).any():
+    if kind_of(array.dtype) in "fc" and np.isnan(array).any():
         # Which of two NaNs a sum keeps depends on the order of its operands.
         array = np.where(np.isnan(array), np.nan, array).astype(array.dtype)
     return zlib.crc32(array.reshape(-1).view(np.uint8).data)

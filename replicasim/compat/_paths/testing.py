@@ -6,8 +6,8 @@ __all__ = ["get_all_dtypes", "get_all_int_dtypes"]
 
 
 def get_all_dtypes() -> list[dtypes.dtype]:
-    """Every dtype but `bool`."""
-    return [dtype for dtype in dtypes._BY_NAME.values() if dtype is not dtypes.bool]
+    """PopXL's dtypes but `bool`, so not `bfloat16`."""
+    return [d for d in dtypes._BY_NAME.values() if d not in (dtypes.bool, dtypes.bfloat16)]
 
 
 def get_all_int_dtypes(

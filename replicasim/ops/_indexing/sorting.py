@@ -102,7 +102,7 @@ class Histogram(Op):
     widens_half = False
 
     def infer(self, x: TensorSpec) -> TensorSpec:
-        if x.dtype.as_numpy().kind != "f":
+        if x.dtype._is_float8 or not x.dtype.is_floating_point:
             raise ProgramError(f"it needs floats of 16 bits or more, not {x.dtype.name}.")
         return TensorSpec((len(self.levels) + 1,), dtypes.uint32)
 

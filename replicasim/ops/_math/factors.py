@@ -10,7 +10,7 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._kernels.blocked import blocks, into
-from replicasim._support.arrays import Array, Call
+from replicasim._support.arrays import Array, Call, from_torch, kind_of
 from replicasim.errors import ProgramError
 
 Factor = float | Tensor
@@ -19,8 +19,8 @@ Factors = tuple[float | None, ...]
 
 
 def as_number(name: str, value: object) -> float:
-    array = np.asarray(None if isinstance(value, Tensor) else value)
-    if array.size != 1 or array.dtype.kind not in "biuf":
+    array = np.asarray(None if isinstance(value, Tensor) else from_torch(value))
+    if array.size != 1 or kind_of(array.dtype) not in "biuf":
         raise TypeError(f"{name} must be a number, not {value!r}.")
     number: float = array.item()
     return number

@@ -148,11 +148,12 @@ def pow2scale_cast_to_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype
 
 
 def pow2scale_cast_from_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Tensor:
-    """The float8 tensor `t` times `2**log2_scale`, as float16 or float32.
+    """The float8 tensor `t` times `2**log2_scale`, as bfloat16, float16 or float32.
 
     Both casts multiply, so a round trip takes a scale and then its negative.
     """
-    return _cast(CastFromFloat8(data_type), [dtypes.float16, dtypes.float32], t, log2_scale)
+    choices = [dtypes.bfloat16, dtypes.float16, dtypes.float32]
+    return _cast(CastFromFloat8(data_type), choices, t, log2_scale)
 
 
 def matmul_pow2scaled(

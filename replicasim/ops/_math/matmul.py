@@ -111,7 +111,7 @@ def matmul(
 ) -> Tensor:
     """The matrix product by the rules of `np.matmul`, in `output_type` or else the operands' dtype.
 
-    Products of float16 are summed in float32, whatever `partials_type` says.
+    Products of 16-bit floats are summed in float32, whatever `partials_type` says.
     """
     check_tensors(lhs=lhs, rhs=rhs)
     if partials_type not in (None, dtypes.float16, dtypes.float32):

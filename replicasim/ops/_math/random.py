@@ -18,7 +18,7 @@ from replicasim._ir.routes import Route, aligned
 from replicasim._ir.spec import TensorSpec, as_shape
 from replicasim._ir.tensor import Tensor
 from replicasim._kernels.blocked import bind_masked, blocks, into
-from replicasim._support.arrays import Array, Call, Shape
+from replicasim._support.arrays import Array, Call, Shape, kind_of
 from replicasim.errors import ProgramError
 from replicasim.ops._math.factors import as_number, held
 
@@ -150,11 +150,11 @@ class RandomUniform(Draw):
     def check(self, *inputs: TensorSpec) -> None:
         super().check(*inputs)
         dtype = self.spec.dtype.as_numpy()
-        if dtype.kind not in "iuf":
+        if kind_of(dtype) not in "iuf":
             raise ProgramError(f"it cannot draw {self.spec.dtype.name}.")
         if not (math.isfinite(self.low) and math.isfinite(self.high) and self.low <= self.high):
             raise ProgramError(f"there is no finite range from {self.low} to {self.high}.")
-        if dtype.kind != "f" and (
+        if self.spec.dtype.is_int and (
             self.low < np.iinfo(dtype).min or self.high > np.iinfo(dtype).max
         ):
             raise ProgramError(f"{dtype} does not reach from {self.low} to {self.high}.")
@@ -179,7 +179,7 @@ class RandomNormal(Draw):
 
     def check(self, *inputs: TensorSpec) -> None:
         super().check(*inputs)
-        if self.spec.dtype.as_numpy().kind != "f":
+        if kind_of(self.spec.dtype.as_numpy()) != "f":
             raise ProgramError(f"it cannot draw {self.spec.dtype.name}.")
 
     def bind(self, replica: Replica, out: Array, seed: Array) -> Iterable[Call]:

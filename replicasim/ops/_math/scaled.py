@@ -56,7 +56,7 @@ class ScaledAdd(Factored):
 
     def grad(self, g: Tensor, _: Tensor, x: Tensor, y: Tensor, *given: Tensor) -> list[Tensor]:
         # In float32, as the kernel works: a loss scale or its inverse may not fit float16.
-        dtype = dtypes.float32 if g.dtype is dtypes.float16 else g.dtype
+        dtype = dtypes.float32 if g.dtype._is_half else g.dtype
 
         def wide(t: Tensor) -> Tensor:
             return t if t.dtype is dtype else ops.cast(t, dtype)

@@ -179,7 +179,10 @@ def log(t: Tensor) -> Tensor:
 
 
 def log2(t: Tensor) -> Tensor:
-    """`log(t) / log(2)`, with each step rounded to `t`'s dtype."""
+    """`log(t) / log(2)`, with each step rounded to `t`'s dtype. bfloat16 is rounded only once."""
+    check_tensors(t=t)
+    if t.dtype is dtypes.bfloat16:
+        return cast(log2(cast(t, dtypes.float32)), t.dtype)
     return log(t) / math.log(2)
 
 
@@ -217,8 +220,8 @@ def _bound(value: float, dtype: dtypes.dtype) -> float:
         single = np.float32(value)
     if dtype is dtypes.float16:
         largest = np.finfo(np.float16).max
-        return float(np.float16(np.clip(single, -largest, largest)))
-    return float(single)
+        single = np.clip(single, -largest, largest)
+    return float(single.astype(dtype.as_numpy()) if dtype._is_half else single)
 
 
 def clip(t: Tensor, min: float = -math.inf, max: float = math.inf) -> Tensor:

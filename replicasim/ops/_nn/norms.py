@@ -82,7 +82,7 @@ class GroupNorm(_Grouped):
         return 3
 
     def infer(self, x: TensorSpec, weight: TensorSpec, bias: TensorSpec) -> Sequence[TensorSpec]:
-        wide = dtypes.float32 if x.dtype is dtypes.float16 else x.dtype
+        wide = dtypes.float32 if x.dtype._is_half else x.dtype
         deviation = TensorSpec((*x.shape[:1], max(self.groups, 0)), wide)
         return TensorSpec(x.shape, x.dtype), TensorSpec(x.shape, wide), deviation
 

@@ -83,7 +83,8 @@ class PrintTensor(Op):
 
     def text(self, x: Array) -> str:
         if x.dtype.kind == "V":
-            x = float8.host_pow2scale_cast_from_fp8(x, dtypes.float32)
+            # NumPy prints neither float8 nor bfloat16 as floats.
+            x = float8.decode(x) if x.dtype.names else x.astype(np.float32)
         write = _FLOAT_FORMATS[self.float_format]
         values = np.array2string(
             x,
