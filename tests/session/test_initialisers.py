@@ -7,6 +7,7 @@ import pytest
 
 import replicasim as rs
 from replicasim import ops
+from replicasim.errors import ProgramError
 from tests.processes import cli, write_script
 
 KINDS = ("plain", "remote", "sharded", "remote sharded")
@@ -139,7 +140,7 @@ def test_wrong_arguments_are_refused_at_once():
             rs.variable(pytest.fail)
         with pytest.raises(TypeError, match="`data` is no function"):
             rs.variable(np.zeros(3), shape=(3,))
-        with pytest.raises(rs.ProgramError, match="first axis is 2 long"):
+        with pytest.raises(ProgramError, match="first axis is 2 long"):
             rs.variable(pytest.fail, shape=(3,), replica_grouping=ir.replica_grouping(2))
         assert not ir.main_graph.variables
         classes = rs.variable(pytest.fail, rs.int32, shape=())
