@@ -9,6 +9,7 @@ if sys.platform == "win32":
     )
 
 from replicasim import compat, dtypes, errors, ops, session, transforms
+from replicasim._analysis.findings.finding import Finding
 from replicasim._ir.locations import (
     ExecutionContext,
     ReplicatedTensorSharding,
@@ -24,9 +25,9 @@ from replicasim._ir.remote_variables import (
     replica_sharded_variable,
 )
 from replicasim._program.options import Options
-from replicasim._reports.check import Finding, check
+from replicasim._reports.compilation import Compilation, check, compile
 from replicasim._reports.tile_mapping import tile_mapping
-from replicasim._runtime.launch.environment import available_replicas
+from replicasim._support.script_context import available_replicas
 from replicasim._tiles import Target, TileMapping
 from replicasim.compat._paths import (
     context,
@@ -101,6 +102,7 @@ from replicasim.session import Session
 __version__ = "0.1.0"
 
 __all__ = [
+    "Compilation",
     "DeviceToHostStream",
     "ExecutionContext",
     "Finding",
@@ -126,6 +128,7 @@ __all__ = [
     "bool",
     "check",
     "compat",
+    "compile",
     "complex64",
     "complex128",
     "constant",

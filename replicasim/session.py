@@ -1,7 +1,7 @@
 """The host's handle on a running program."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from types import TracebackType
@@ -16,15 +16,15 @@ from replicasim._passes.pipeline import Compiled, compile_ir
 from replicasim._program.options import Options
 from replicasim._runtime.control.locks import lock_of
 from replicasim._runtime.host.attachment import Attachment
-from replicasim._runtime.host.streams import HostStreams
+from replicasim._runtime.host.streams import Arrays, HostStreams
 from replicasim._runtime.host.variables import (
     HostVariables,
     checked_data,
     host_value,
     set_host_copies,
 )
-from replicasim._runtime.launch import environment
 from replicasim._runtime.launch.start import check_launchable
+from replicasim._support import script_context
 from replicasim._support.arrays import Array, Shape
 
 __all__ = ["Session", "d2hStreamBufferMaps", "h2dStreamBufferMaps"]
@@ -35,9 +35,6 @@ d2hStreamBufferMaps = Mapping[DeviceToHostStream, Array]
 _DEVICES = ("cpu", "ipu_model", "ipu_hw")
 # The chips and systems that PopXL compiles for by name, such as "ipu21", "C600" or "IPU-POD16".
 _SYSTEM = re.compile(r"(ipu\d+|c\d+|(ipu-|bow-)?(pod|m)-?\d+(-da)?|bow-\d+)(:.+)?", re.IGNORECASE)
-
-# Shown each new session's program before anything starts. The command line checks and stops here.
-_observers: list[Callable[[Ir, Compiled], object]] = []
 
 
 def _check_device(device: object) -> None:
@@ -54,9 +51,8 @@ def _compile(ir: Ir, options: Options | Mapping[str, Any] | None) -> Compiled:
     if not isinstance(ir, Ir):
         raise TypeError(f"Expected an Ir, not {ir!r}.")
     own = options if isinstance(options, Options) else Options(**(options or {}))
-    return compile_ir(
-        ir, replace(own._switched(ir._settings), **environment.command_line.overrides)
-    )
+    overrides = script_context.current().overrides
+    return compile_ir(ir, replace(own._switched(ir._settings), **overrides))
 
 
 class Session:
@@ -78,8 +74,8 @@ class Session:
         _check_device(device_desc)
         compiled = _compile(ir, options)
         dot.write_if_enabled(ir, "Final")
-        for observer in _observers:
-            observer(ir, compiled)
+        for hook in script_context.current().on_session:
+            hook(ir, compiled)
         check_launchable(ir.replication_factor)
         ir._has_session = True
 
@@ -161,10 +157,7 @@ class Session:
         there are several.
         """
         outputs = self.__streams.new_outputs()
-        with self.__turn():
-            self.__attached().run(
-                self.__streams.converted_inputs(inputs or {}, downcast_inputs), outputs
-            )
+        self.__run(inputs, outputs, downcast_inputs)
         return outputs
 
     def run_with_outputs(
@@ -174,11 +167,19 @@ class Session:
         downcast_inputs: bool = True,
     ) -> None:
         """As `run`, but fills the caller's arrays, such as those from `create_host_outputs`."""
+        self.__run(inputs, outputs or {}, downcast_inputs, check_outputs=True)
+
+    def __run(
+        self, inputs: Arrays | None, outputs: Arrays, downcast: bool, check_outputs: bool = False
+    ) -> None:
         with self.__turn():
-            self.__attached().run(
-                self.__streams.converted_inputs(inputs or {}, downcast_inputs),
-                self.__streams.checked_outputs(outputs or {}),
-            )
+            attachment = self.__attached()
+            converted = self.__streams.converted_inputs(inputs or {}, downcast)
+            if check_outputs:
+                outputs = self.__streams.checked_outputs(outputs)
+            attachment.run(converted, outputs)
+            for hook in script_context.current().on_run:
+                hook(self, converted, outputs)
 
     def create_host_outputs(self) -> dict[DeviceToHostStream, Array]:
         """An uninitialised array for each output stream."""

@@ -13,6 +13,7 @@ from replicasim._cli.output import OutputFile
 from replicasim._cli.script import show_users_traceback
 from replicasim._cost import calibration
 from replicasim._runtime.launch import environment, start
+from replicasim._support import script_context
 from replicasim._support.words import counted, printable
 
 _LINES = 10
@@ -40,7 +41,7 @@ def calibrate(replicas: int | None, output: str) -> int:
     It times small programs on real ranks for some 20 seconds, so keep the machine otherwise idle.
     Edit the file to describe a cluster.
     """
-    count = replicas or environment.available_replicas(2)
+    count = replicas or script_context.available_replicas(2)
     start.check_launchable(count)
     sys.excepthook = show_users_traceback
 

@@ -4,12 +4,13 @@ import dataclasses
 
 import click
 
+from replicasim._analysis.findings.finding import Finding
 from replicasim._cli.flags import equal_stream_flag, replicas_flag
 from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
 from replicasim._cli.script import BadInput
 from replicasim._ir.ir import Ir
 from replicasim._passes.pipeline import Compiled
-from replicasim._reports.check import Finding, findings_of, stream_names
+from replicasim._reports.check import findings_of, stream_names
 from replicasim._runtime.launch import environment
 from replicasim._support.words import counted, printable
 
@@ -26,13 +27,12 @@ def check(subject: Subject, equal_streams: tuple[str, ...], as_json: bool) -> in
 
     The exit code is 0 with no fault, 1 with a fault, and anything else if there is no verdict.
     """
-    inspection = subject.inspect()
+    compilation = subject.inspect()
     try:
-        names = stream_names(inspection.ir, equal_streams)
+        stream_names(compilation._ir, equal_streams)
     except ValueError as error:
         raise BadInput(f"--equal-stream: {error}") from None
-    findings = findings_of(inspection.compiled, names)
-    replicas = inspection.compiled.program.replicas
+    findings, replicas = compilation.findings(equal_streams), compilation.replicas
     faults = sum(finding.is_fault for finding in findings)
 
     if as_json:
@@ -56,7 +56,7 @@ def check(subject: Subject, equal_streams: tuple[str, ...], as_json: bool) -> in
 
 
 class FaultWarnings:
-    """An observer of sessions that prints each fault the first time that it is found."""
+    """A hook on new sessions that prints each fault the first time that it is found."""
 
     def __init__(self) -> None:
         self._seen: set[tuple[str, str, str, int]] = set()

@@ -1,26 +1,18 @@
 """`replicasim estimate`."""
 
-import os
-import site
-import sys
-import sysconfig
 from collections.abc import Iterator, Sequence
-from contextlib import chdir, contextmanager
 from typing import Any
 
 import click
 
-import replicasim
-from replicasim._cli.inspecting import Inspection, Subject, echo_json, inspecting_command, json_flag
+from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
 from replicasim._cli.numbers import Counts
-from replicasim._cost.machine import DEFAULT, Machine, MachineFileError, parse
+from replicasim._cost.machine import DEFAULT, Machine, MachineFileError, load
 from replicasim._reports import estimate as report
 from replicasim._reports.schedule import Json
-from replicasim._runtime.launch import environment
 from replicasim._support.words import byte_size, counted, duration
 
 _MOST_REPLICAS = 2**20
-_MOST_FILE_BYTES = 2**20
 _HEADER = (
     "replicas",
     "",
@@ -39,11 +31,7 @@ class MachineFile(click.ParamType):  # type: ignore[type-arg]
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
-            with open(value, "rb") as file:
-                data = file.read(_MOST_FILE_BYTES + 1)
-            if len(data) > _MOST_FILE_BYTES:
-                raise MachineFileError(f"it is larger than {byte_size(_MOST_FILE_BYTES)}.")
-            return parse(data)
+            return load(value)
         except OSError as error:
             self.fail(f"Cannot open {value!r}: {error.strerror}.", param, ctx)
         except MachineFileError as error:
@@ -79,12 +67,12 @@ def estimate(subject: Subject, counts: list[int] | None, machine: Machine, as_js
     estimates: dict[int, Json] = {}
     ignored: dict[int, list[int]] = {}
     for count in counts or (None,):
-        compiled = built_for(subject, count).compiled
-        replicas = compiled.program.replicas
+        compilation = subject.inspect_with(replicas=count)
+        replicas = compilation.replicas
         if count and count != replicas:
             ignored.setdefault(replicas, []).append(count)
         if count == replicas or replicas not in estimates:
-            estimates[replicas] = report.estimate(compiled, machine)
+            estimates[replicas] = compilation.estimate(machine)
 
     warnings = [
         f"The Ir ignores available_replicas(): with -n {','.join(map(str, asked))} it has "
@@ -104,31 +92,6 @@ def estimate(subject: Subject, counts: list[int] | None, machine: Machine, as_js
         click.echo("* More replicas than were measured.")
     for assumption in assumptions:
         click.echo(click.wrap_text(assumption, 100, "- ", "  "))
-
-
-def built_for(subject: Subject, replicas: int | None) -> Inspection:
-    """Run the script, as if for the first time, with this count of available replicas."""
-    environment.command_line.replicas = replicas
-    with _afresh():
-        return subject.inspect()
-
-
-@contextmanager
-def _afresh() -> Iterator[None]:
-    """Afterwards forget the user's own modules, which may have kept the replica count."""
-    before, path = set(sys.modules), list(sys.path)
-    homes = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    libraries = tuple(os.path.join(home, "") for home in [*homes, *replicasim.__path__])
-    with chdir("."):
-        yield
-    sys.path[:] = path
-    files = {name: getattr(sys.modules[name], "__file__", "") for name in set(sys.modules) - before}
-    own = [n for n, f in files.items() if str(f).endswith(".py") and not f.startswith(libraries)]
-    for name in own:
-        module, (package, _, member) = sys.modules.pop(name), name.rpartition(".")
-        # A folder without an `__init__.py` stays imported, and would hand the old module out.
-        if package not in own and vars(sys.modules.get(package, sys)).get(member) is module:
-            delattr(sys.modules[package], member)
 
 
 def _table(estimates: Sequence[Json]) -> Iterator[str]:

@@ -8,7 +8,6 @@ import click
 
 from replicasim._cli.numbers import Count, Size
 from replicasim._program.options import MERGE_KINDS, Options
-from replicasim._runtime.launch import environment
 from replicasim._support.words import byte_size
 from replicasim._tiles import Target
 
@@ -86,8 +85,8 @@ compile_flags = stacked(
 )
 
 
-def apply_flags(flags: dict[str, Any]) -> None:
-    """Take `-n` and the flags that stand for `Options` out of `flags`, and put them in force."""
+def take_overrides(flags: dict[str, Any]) -> dict[str, Any]:
+    """Remove the flags that stand for `Options` from `flags`, and return the fields they set."""
     given = {f.name: flags.pop(f.name) for f in fields(Options) if f.name in flags}
     overrides = {name: value for name, value in given.items() if value is not None}
     if flags.pop("serial"):
@@ -101,5 +100,4 @@ def apply_flags(flags: dict[str, Any]) -> None:
         Options(**overrides)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    environment.command_line.overrides = overrides
-    environment.command_line.replicas = flags.pop("replicas", None)
+    return overrides

@@ -3,16 +3,18 @@
 import functools
 import json
 import os
+import site
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import chdir, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import click
 
-from replicasim import session
-from replicasim._cli.flags import apply_flags, compile_flags, stacked
+import replicasim
+from replicasim._cli.flags import compile_flags, stacked, take_overrides
 from replicasim._cli.numbers import Count
 from replicasim._cli.script import (
     BadInput,
@@ -21,11 +23,12 @@ from replicasim._cli.script import (
     script_command,
     show_users_traceback,
 )
-from replicasim._ir import ir as ir_module
 from replicasim._ir.ir import Ir
 from replicasim._passes.pipeline import Compiled
+from replicasim._reports.compilation import Compilation
 from replicasim._runtime.launch import environment, start
 from replicasim._runtime.launch.abort import INTERRUPTED
+from replicasim._support import script_context
 from replicasim._support.source import user_line
 from replicasim._support.words import counted
 from replicasim.errors import ProgramError
@@ -33,12 +36,6 @@ from replicasim.errors import ProgramError
 json_flag = click.option(
     "--json", "as_json", is_flag=True, help="Print only JSON on standard output."
 )
-
-
-@dataclass(frozen=True)
-class Inspection:
-    ir: Ir
-    compiled: Compiled
 
 
 class _Stop(BaseException):
@@ -53,20 +50,26 @@ class Subject:
     session_number: int | None
     # Standard output is kept for JSON, so all else goes to standard error.
     as_json: bool
-    # What `-n` asked for.
-    replicas: int | None
 
-    def inspect(self) -> Inspection:
+    def inspect(self) -> Compilation:
         """Run the script up to that session. With nothing to inspect, the command fails."""
-        inspection, which = self._reach()
+        with script_context.entered(**self.script.settings()):
+            compilation, which = self._reach()
         self.script.say_once(which, err=self.as_json)
-        self.script.hint_at_ignored_flags(inspection.ir, self.replicas)
-        return inspection
+        self.script.hint_at_ignored_flags(compilation._ir)
+        return compilation
 
-    def _reach(self) -> tuple[Inspection, str]:
+    def inspect_with(self, **changes: Any) -> Compilation:
+        """Inspect a fresh run of the script, with other `replicas`, `args` or `overrides`."""
+        with _afresh():
+            # The caller has several results, and so reports ignored counts itself.
+            script = replace(self.script, **changes, warns_if_replicas_ignored=False)
+            return replace(self, script=script).inspect()
+
+    def _reach(self) -> tuple[Compilation, str]:
         """The program, and a sentence that says which it is."""
         irs: list[Ir] = []
-        reached: list[tuple[Inspection, str]] = []
+        reached: list[tuple[Compilation, str]] = []
         sessions = 0
 
         def at_session(ir: Ir, compiled: Compiled) -> None:
@@ -75,7 +78,7 @@ class Subject:
             if sessions == (self.session_number or 1):
                 which = f"Session {sessions}" if sessions > 1 else "its first Session"
                 stopped = f"Stopped the script at {which} ({user_line()})."
-                reached.append((Inspection(ir, compiled), stopped))
+                reached.append((Compilation(ir, compiled), stopped))
             if reached:
                 raise _Stop
 
@@ -83,11 +86,10 @@ class Subject:
             irs.append(ir)
             ir._keeps_weights = sessions + 1 < (self.session_number or 1)
 
-        with ExitStack() as stack:
-            if self.as_json:
-                stack.enter_context(_stdout_to_stderr())
-            stack.enter_context(_observing(session._observers, at_session))
-            stack.enter_context(_observing(ir_module.observers, at_ir))
+        with (
+            _stdout_to_stderr() if self.as_json else nullcontext(),
+            script_context.entered(on_session=[at_session], on_ir=[at_ir]),
+        ):
             try:
                 code = self.script.run()
             except _Stop:
@@ -114,7 +116,7 @@ class Subject:
         if not irs:
             raise BadInput("The script ended without making an Ir.")
         try:
-            last = Inspection(irs[-1], session._compile(irs[-1], None))
+            last = replicasim.compile(irs[-1])
         except (ProgramError, RuntimeError, ValueError) as error:
             raise BadInput(str(error)) from None
         return last, "The script ended without a Session, so this is its last Ir."
@@ -125,10 +127,10 @@ def inspecting_command(function: Callable[..., int | None]) -> click.Command:
 
     @functools.wraps(function)
     def command(model: str, args: tuple[str, ...], session_number: int | None, **flags: Any) -> int:
-        apply_flags(flags)
+        replicas, overrides = flags.pop("replicas", None), take_overrides(flags)
         sys.excepthook = show_users_traceback
-        script, as_json = Script(function.__name__, model, args), flags.get("as_json", False)
-        subject = Subject(script, session_number, as_json, environment.command_line.replicas)
+        script = Script(function.__name__, model, args, replicas, overrides)
+        subject = Subject(script, session_number, flags.get("as_json", False))
 
         def inspect() -> int:
             script.hint_at_misplaced_flags()
@@ -155,12 +157,21 @@ def echo_json(value: object) -> None:
 
 
 @contextmanager
-def _observing(observers: list[Any], observer: object) -> Iterator[None]:
-    observers.append(observer)
-    try:
+def _afresh() -> Iterator[None]:
+    """Afterwards forget the user's own modules, which may have kept the replica count."""
+    before, path = set(sys.modules), list(sys.path)
+    homes = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    libraries = tuple(os.path.join(home, "") for home in [*homes, *replicasim.__path__])
+    with chdir("."):
         yield
-    finally:
-        observers.remove(observer)
+    sys.path[:] = path
+    files = {name: getattr(sys.modules[name], "__file__", "") for name in set(sys.modules) - before}
+    own = [n for n, f in files.items() if str(f).endswith(".py") and not f.startswith(libraries)]
+    for name in own:
+        module, (package, _, member) = sys.modules.pop(name), name.rpartition(".")
+        # A folder without an `__init__.py` stays imported, and would hand the old module out.
+        if package not in own and vars(sys.modules.get(package, sys)).get(member) is module:
+            delattr(sys.modules[package], member)
 
 
 @contextmanager

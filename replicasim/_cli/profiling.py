@@ -12,8 +12,8 @@ from replicasim._cli.script import BadInput
 from replicasim._reports.profile import profile_lines
 from replicasim._reports.recording import EVENT_LIMIT, Recording
 from replicasim._reports.trace import shortfall, trace_text
-from replicasim._runtime.execute import recorder
 from replicasim._runtime.launch import abort, environment
+from replicasim._support import script_context
 
 profiling_flags = stacked(
     click.option(
@@ -38,7 +38,7 @@ class Profiler:
         self._process = os.getpid()
         if trace is None and not profile:
             return
-        abort.last_words.append(self.finish)
+        script_context.enter(on_abort=[self.finish])
         job = environment.launched()
         if job and job.rank:
             return
@@ -50,7 +50,8 @@ class Profiler:
                     # Rank 0 alone finds this, and the others would wait for it.
                     abort.abort(refusal.exit_code, refusal.message)
                 raise
-        recorder.listener = self._recording = Recording(0 if trace is None else EVENT_LIMIT)
+        self._recording = Recording(0 if trace is None else EVENT_LIMIT)
+        script_context.enter(listener=self._recording)
 
     def finish(self) -> bool:
         """Print and write, once. Returns False if the trace could not be written."""

@@ -11,9 +11,7 @@ from replicasim._cli.flags import equal_stream_flag, replicas_flag
 from replicasim._cli.inspecting import Subject, inspecting_command
 from replicasim._cli.output import OutputFile
 from replicasim._cli.script import BadInput
-from replicasim._cli.tiles import named_tensor
 from replicasim._cost.machine import DEFAULT
-from replicasim._reports.check import findings_of, stream_names
 from replicasim._support.words import byte_size, printable
 
 
@@ -45,12 +43,12 @@ def report(
     script = subject.script
     machine = DEFAULT if machine_file is None else MachineFile().convert(machine_file, None, None)
     file = OutputFile(output, inputs=filter(None, [script.path, machine_file]))
-    inspection = subject.inspect()
-    ir, compiled = inspection.ir, inspection.compiled
+    compilation = subject.inspect()
+    ir, compiled = compilation._ir, compilation._compiled
     title = shlex.join([os.path.basename(script.path), *script.args])
     try:
-        chosen = None if tensor is None else named_tensor(inspection, tensor)
-        findings = findings_of(compiled, stream_names(ir, equal_streams))
+        chosen = None if tensor is None else compilation._tensor(tensor)
+        findings = compilation.findings(equal_streams)
         page = render(title, replicasim.__version__, ir, compiled, findings, machine, chosen)
     except ValueError as error:
         raise BadInput(printable(str(error))) from None

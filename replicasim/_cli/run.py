@@ -7,9 +7,8 @@ from typing import Any, NoReturn
 
 import click
 
-from replicasim import session
 from replicasim._cli.check import FaultWarnings
-from replicasim._cli.flags import apply_flags, compile_flags, replicas_flag
+from replicasim._cli.flags import compile_flags, replicas_flag, take_overrides
 from replicasim._cli.profiling import Profiler, profiling_flags
 from replicasim._cli.script import (
     BadInput,
@@ -20,6 +19,7 @@ from replicasim._cli.script import (
 )
 from replicasim._program.options import Options
 from replicasim._runtime.launch import abort, environment, launcher, start
+from replicasim._support import script_context
 from replicasim._support.words import counted
 
 
@@ -49,9 +49,8 @@ def run(
     Under mpirun, rank 0 runs the script and all ranks are its replicas. Without a launcher, each
     Session starts the ranks that it needs. ARGS go to the script.
     """
-    apply_flags(flags)
-    script, job = Script("run", model, args), environment.launched()
-    replicas = environment.command_line.replicas
+    replicas, job = flags.pop("replicas"), environment.launched()
+    script = Script("run", model, args, replicas, take_overrides(flags))
     if job and replicas and replicas > job.size:
         raise click.ClickException(
             f"-n asks for {replicas} replicas, but the launcher started "
@@ -63,8 +62,11 @@ def run(
         _restart_on_ranks(replicas)
 
     sys.excepthook = show_users_traceback
-    session._observers.append(lambda ir, _: script.hint_at_ignored_flags(ir, replicas))
-    session._observers.append(FaultWarnings())
+    # Never left, since the script's threads and exit handlers may open sessions after it returns.
+    script_context.enter(
+        **script.settings(),
+        on_session=[lambda ir, _: script.hint_at_ignored_flags(ir), FaultWarnings()],
+    )
     if job and isinstance(sys.stdout, io.TextIOWrapper):
         # A launcher gives the script a pipe, not a terminal.
         sys.stdout.reconfigure(line_buffering=True)

@@ -7,7 +7,6 @@ import click
 
 from replicasim._cli.flags import replicas_flag
 from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
-from replicasim._reports import schedule as report
 from replicasim._reports.schedule import Json
 from replicasim._support.words import byte_size, counted, printable
 
@@ -29,10 +28,9 @@ def schedule(subject: Subject, collectives: bool, explain: bool, as_json: bool) 
 
     The script runs up to its first Session, or to its end, where its last Ir is taken.
     """
-    result = report.schedule(subject.inspect().compiled, explain)
-    for key in _BLOCKS:
-        numbered = [step | {"index": index} for index, step in enumerate(result[key])]
-        result[key] = _only_collectives(numbered) if collectives else numbered
+    result = subject.inspect().schedule(explain)
+    if collectives:
+        result |= {key: _only_collectives(result[key]) for key in _BLOCKS}
     if as_json:
         echo_json(result)
         return

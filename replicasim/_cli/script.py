@@ -3,7 +3,7 @@
 import builtins
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
@@ -16,6 +16,7 @@ from replicasim._cli.flags import stacked
 from replicasim._ir.ir import Ir
 from replicasim._runtime.launch import environment
 from replicasim._runtime.launch.abort import INTERRUPTED
+from replicasim._support import script_context
 from replicasim._support.source import users_traceback
 from replicasim._support.words import counted
 from replicasim.errors import LaunchError, ReplicaLostError
@@ -37,13 +38,25 @@ def script_command(function: Callable[..., Any]) -> click.Command:
     return click.command(context_settings={"allow_interspersed_args": False})(function)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Script:
     # The subcommand that runs it.
     command: str
     path: str
     args: Sequence[str]
-    _said: set[str] = field(default_factory=set, init=False)
+    # What `-n` and the flags that stand for `Options` ask for.
+    replicas: int | None
+    overrides: Mapping[str, Any]
+    _said: set[str] = field(default_factory=set)
+    warns_if_replicas_ignored: bool = True
+
+    def settings(self) -> dict[str, Any]:
+        """The fields of the script context that its flags set."""
+        return {
+            "replicas": self.replicas or script_context.current().replicas,
+            "overrides": self.overrides,
+            "on_available_replicas": [lambda: setattr(self, "warns_if_replicas_ignored", False)],
+        }
 
     def read(self) -> bytes:
         try:
@@ -59,17 +72,13 @@ class Script:
         if misplaced:
             self._hint_at_order(misplaced[0])
 
-    def hint_at_ignored_flags(self, ir: Ir, replicas: int | None) -> None:
+    def hint_at_ignored_flags(self, ir: Ir) -> None:
         """The script built `ir`, so it gave no help. It may have taken no notice of `-n` either."""
         if "--help" in self.args:
             self._hint_at_order("--help")
-        if (
-            replicas
-            and replicas != ir.replication_factor
-            and not environment.command_line.replicas_read
-        ):
+        if self.warns_if_replicas_ignored and self.replicas not in (None, ir.replication_factor):
             self.say_once(
-                f"warning: The Ir ignores available_replicas(): with -n {replicas} it has "
+                f"warning: The Ir ignores available_replicas(): with -n {self.replicas} it has "
                 f"{counted(ir.replication_factor, 'replica')}. "
                 "Use Ir(replication=replicasim.available_replicas())."
             )

@@ -1,23 +1,15 @@
 """`replicasim tiles`."""
 
 from collections.abc import Iterator, Sequence
-from difflib import get_close_matches
 
 import click
 
 from replicasim._cli.flags import replicas_flag
-from replicasim._cli.inspecting import (
-    Inspection,
-    Subject,
-    echo_json,
-    inspecting_command,
-    json_flag,
-)
+from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
 from replicasim._cli.script import BadInput
-from replicasim._ir.tensor import Tensor
-from replicasim._reports.tiles import Json, TileReport
+from replicasim._reports.tiles import Json
 from replicasim._support.source import Source
-from replicasim._support.words import byte_size, counted, printable
+from replicasim._support.words import byte_size, counted, first_few, printable
 
 # Longer lists are cut here; the JSON has them whole.
 _ROWS = 8
@@ -32,22 +24,18 @@ def tiles(subject: Subject, tensor: str | None, as_json: bool) -> None:
 
     The script runs up to its first Session, or to its end, where its last Ir is taken.
     """
-    inspection = subject.inspect()
-    report = TileReport(inspection.compiled)
+    compilation = subject.inspect()
     try:
-        chosen = (
-            None if tensor is None else report.describe_tensor(named_tensor(inspection, tensor))
-        )
+        result = compilation.tiles(tensor)
     except ValueError as error:
         raise BadInput(printable(str(error))) from None
-    result: Json = report.summary() | {"tensor": chosen}
     if as_json:
         echo_json(result)
         return
 
-    sections = [_memory(ipu, report.target.tile_memory) for ipu in result["ipus"]]
+    sections = [_memory(ipu, result["target"]["tile_memory"]) for ipu in result["ipus"]]
     sections.append(_exchange(result))
-    if chosen:
+    if chosen := result["tensor"]:
         sections.append(_tensor(chosen))
     elif result["reorders"]:
         sections.append(_reorders(result["reorders"]))
@@ -55,22 +43,6 @@ def tiles(subject: Subject, tensor: str | None, as_json: bool) -> None:
         click.secho(printable(title), bold=True)
         click.echo("".join(f"  {printable(line)}\n" for line in lines))
     click.echo(result["note"])
-
-
-def named_tensor(inspection: Inspection, name: str) -> Tensor:
-    """The tensor with this id, or else the only one with this name in any graph."""
-    known = [*inspection.ir.main_graph.tensors, *inspection.compiled.written.tensors]
-    by_id = {t.id: t for t in known}
-    if name in by_id:
-        return by_id[name]
-    matches = [t for t in by_id.values() if t.name == name]
-    if len(matches) == 1:
-        return matches[0]
-    if matches:
-        raise ValueError(f"Several tensors are called '{name}': {_some([t.id for t in matches])}.")
-    close = get_close_matches(name, by_id)
-    hint = f" Did you mean {' or '.join(close)}?" if close else ""
-    raise ValueError(f"There is no tensor '{name}'.{hint}")
 
 
 def _memory(ipu: Json, capacity: int) -> Iterator[str]:
@@ -107,7 +79,7 @@ def _reorders(reorders: Sequence[Json]) -> Iterator[str]:
     yield "Shards"
     for reorder in reorders:
         yield _reorder(reorder)
-        yield f"  {_some(reorder['tensors'], 4)}"
+        yield f"  {first_few(reorder['tensors'], 4)}"
 
 
 def _reorder(reorder: Json) -> str:
@@ -128,7 +100,3 @@ def _sizes(rows: Sequence[tuple[int, str]], noun: str) -> Iterator[str]:
     if rest:
         shown.append((sum(nbytes for nbytes, _ in rest), counted(len(rest), f"other {noun}")))
     return (f"{byte_size(nbytes):>11}  {text}" for nbytes, text in shown)
-
-
-def _some(names: Sequence[str], most: int = _ROWS) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")

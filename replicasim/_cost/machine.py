@@ -2,12 +2,14 @@
 
 import json
 import math
+import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from difflib import get_close_matches
 from typing import Any
 
 VERSION = 1
+_MOST_FILE_BYTES = 2**20
 # Far beyond any hardware, and near enough to 1 that no estimate overflows.
 _LARGEST = 1e30
 
@@ -109,6 +111,14 @@ class MachineFileError(ValueError):
 
 class _Pairs(list[tuple[str, Any]]):
     """A JSON object as it was written, since a dict would hide a repeated key."""
+
+
+def load(path: str | os.PathLike[str]) -> Machine:
+    with open(path, "rb") as file:
+        data = file.read(_MOST_FILE_BYTES + 1)
+    if len(data) > _MOST_FILE_BYTES:
+        raise MachineFileError(f"it is larger than {_MOST_FILE_BYTES / 2**20:.1f} MiB.")
+    return parse(data)
 
 
 def parse(data: bytes) -> Machine:

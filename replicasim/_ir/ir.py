@@ -15,13 +15,10 @@ from replicasim._ir.grouping import Grouping, ReplicaGrouping
 from replicasim._ir.handle import Handle
 from replicasim._ir.remote_buffer import RemoteBuffer
 from replicasim._ir.streams import DeviceToHostStream, HostToDeviceStream, Stream
-from replicasim._runtime.launch import environment
+from replicasim._support import script_context
 
 S = TypeVar("S", bound=Stream)
 _ir_ids = itertools.count()
-
-# Told of each new Ir, so that the inspecting commands can find a script's last one.
-observers: list[Callable[[Ir], object]] = []
 
 
 @dataclass
@@ -65,13 +62,13 @@ class Ir(Handle):
         # This script's place among its copies, if each drives only its own replica.
         self._instance = None
         if replication == "popdist":
-            self._instance = environment.instance()
+            self._instance = script_context.current().instance
             replication = (
-                self._instance.size if self._instance else environment.available_replicas()
+                self._instance.size if self._instance else script_context.available_replicas()
             )
         self._replication_factor = _positive("The replication factor", replication)
-        for observer in observers:
-            observer(self)
+        for hook in script_context.current().on_ir:
+            hook(self)
 
     @property
     def id(self) -> int:

@@ -1,7 +1,6 @@
 """Findings about a program, made without running it."""
 
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable
 
 from replicasim._analysis.equality import Equality
 from replicasim._analysis.findings.divergence import divergences
@@ -13,25 +12,6 @@ from replicasim._analysis.findings.shards import mixed_orders
 from replicasim._ir.ir import Ir
 from replicasim._ir.streams import HostToDeviceStream
 from replicasim._passes.pipeline import Compiled, collector_paused
-from replicasim._program.options import Options
-from replicasim.session import _compile
-
-__all__ = ["Finding", "check", "findings_of", "stream_names"]
-
-
-def check(
-    ir: Ir,
-    *,
-    equal_streams: Iterable[HostToDeviceStream | str] = (),
-    options: Options | Mapping[str, Any] | None = None,
-) -> list[Finding]:
-    """What may make an Ir's replicas drift apart or misuse their shards. Nothing is run.
-
-    Causes come before their consequences, and notes last. `equal_streams` are input streams, or
-    their names, that are assumed to bring the same data to every replica.
-    """
-    compiled = _compile(ir, options)
-    return findings_of(compiled, stream_names(ir, equal_streams))
 
 
 def stream_names(ir: Ir, streams: Iterable[HostToDeviceStream | str]) -> set[str]:

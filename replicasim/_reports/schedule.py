@@ -40,15 +40,20 @@ def schedule(compiled: Compiled, explained: bool = False) -> Json:
     program, unmerged = compiled.program, compiled.unmerged
     reasons = explain(program) if explained else {}
     before, after = totals(unmerged, unmerged.run), totals(program, program.run)
+
+    def numbered(block: Block) -> list[Json]:
+        steps = describe_steps(program, block, reasons)
+        return [step | {"index": index} for index, step in enumerate(steps)]
+
     return {
         "replicas": program.replicas,
         "mpi_calls": after.mpi_calls,
         "mpi_bytes": after.mpi_bytes,
         "before_merging": before._asdict(),
         "after_merging": after._asdict(),
-        "steps": list(describe_steps(program, program.run, reasons)),
-        "push_steps": list(describe_steps(program, program.push, reasons)),
-        "fetch_steps": list(describe_steps(program, program.fetch, reasons)),
+        "steps": numbered(program.run),
+        "push_steps": numbered(program.push),
+        "fetch_steps": numbered(program.fetch),
     }
 
 

@@ -5,7 +5,7 @@ from replicasim._ir.tensor import Tensor
 from replicasim._passes.inline.inliner import inline
 from replicasim._passes.sharding import assign_reorders, mapping_of
 from replicasim._program.options import Options
-from replicasim._runtime.launch import environment
+from replicasim._support import script_context
 from replicasim._tiles import Target, TileMapping
 
 
@@ -18,6 +18,6 @@ def tile_mapping(t: Tensor, target: Target | None = None) -> TileMapping:
     if not isinstance(t, Tensor):
         raise TypeError(f"t must be a Tensor, not {type(t).__name__}.")
     if target is None:
-        target = environment.command_line.overrides.get("target", Target())
+        target = script_context.current().overrides.get("target", Target())
     written, bundle = assign_reorders(t.ir, inline(t.ir, Options(target=target)))
     return mapping_of(t, written, bundle, Layouts(written.program, bundle.shard_mappings()))

@@ -1,6 +1,6 @@
 """The names of `popdist` that PopXL programs use. An instance is a rank, with one replica."""
 
-from replicasim._runtime.launch import environment
+from replicasim._support import script_context
 from replicasim.compat import _missing
 
 # As a package, it has `from popdist import X` and `import popdist.X` explained too.
@@ -10,16 +10,16 @@ __getattr__ = _missing.refusing("popdist")
 
 def isPopdistEnvSet() -> bool:
     """Whether a launcher runs a copy of the script on each rank."""
-    return environment.instance() is not None
+    return script_context.current().instance is not None
 
 
 def getInstanceIndex() -> int:
-    instance = environment.instance()
+    instance = script_context.current().instance
     return instance.rank if instance else 0
 
 
 def getNumInstances() -> int:
-    instance = environment.instance()
+    instance = script_context.current().instance
     return instance.size if instance else 1
 
 

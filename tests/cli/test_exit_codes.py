@@ -29,7 +29,7 @@ import sys
 def fail(*_):
     raise {error}
 
-sys.modules["replicasim._cli.check"].findings_of = fail
+sys.modules["replicasim._reports.compilation"].findings_of = fail
 """
 needs_a_full_disk = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="no /dev/full")
 

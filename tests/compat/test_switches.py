@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import replicasim as rs
-from replicasim._runtime.launch import environment
+from replicasim._support import script_context
 from replicasim.ops import collectives
 from replicasim.session import _compile
 from tests.harness import store
@@ -80,10 +80,10 @@ def test_a_serial_schedule(ir, options, popart):
         rs.Session(ir)
 
 
-def test_flags_win(ir, options, monkeypatch):
+def test_flags_win(ir, options):
     options.replicatedCollectivesSettings.mergeAllReduceCollectives = True
-    monkeypatch.setattr(environment.command_line, "overrides", {"merge": False})
-    assert calls(ir) == [2, 2, 2]
+    with script_context.entered(overrides={"merge": False}):
+        assert calls(ir) == [2, 2, 2]
 
 
 def test_whole_groups_can_be_assigned(ir, options, popart):

@@ -12,7 +12,7 @@ HEAD = """
     import pytest
     import replicasim as rs
 
-    RANK = rs._launch.launched().rank
+    RANK = rs._runtime.launch.environment.launched().rank
 
     def session(kernel=abs, **options):
         ir = rs.Ir(2)

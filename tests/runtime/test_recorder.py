@@ -14,6 +14,7 @@ from replicasim._runtime.execute import recorder
 from replicasim._runtime.execute.executor import BoundBlock
 from replicasim._runtime.execute.recorder import Kind, Recorder, clock_offset
 from replicasim._runtime.execute.replica import Replica
+from replicasim._support import script_context
 from tests.harness import store
 
 collectives = ops.collectives
@@ -41,7 +42,6 @@ def test_marks_are_all_that_timing_adds_and_without_it_there_are_none():
     assert [call for call in timed_calls if call[1] != mark] == plain_calls
     assert [step for step, function in timed_calls if function == mark] == list(walk(program.run))
     assert plain.run() is None
-    assert recorder.listener is None
 
 
 def sharded(x):
@@ -57,12 +57,12 @@ def sharded(x):
         (lambda x: collectives.replicated_all_gather(sharded(x)), np.float32, {Kind.REORDER}),
     ],
 )
-def test_a_collective_is_split_by_kind(monkeypatch, collective, dtype, kinds):
-    monkeypatch.setattr(recorder, "listener", recording := Recording(0))
+def test_a_collective_is_split_by_kind(collective, dtype, kinds):
+    recording = Recording(0)
     ir = rs.Ir(2)
     with ir.main_graph:
         store(collective(rs.variable(np.ones((33, 7), dtype))))
-    with rs.Session(ir) as session:
+    with script_context.entered(listener=recording), rs.Session(ir) as session:
         session.run()
     totals = recording.totals[2]
     places = [index for place, index in totals.places.items() if "replicated" in place.op]

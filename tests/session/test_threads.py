@@ -94,7 +94,7 @@ SCRIPT = """
 
     def work(v):
         # Under a launcher, odd ranks let their threads go in the opposite order.
-        job = rs._runtime.launch.environment.instance()
+        job = rs._support.script_context.current().instance
         time.sleep(0.2 * (2 - v if job and job.rank % 2 else v) if job else 0)
         session, run = shared or build(100 * v, 2 + v)
         with session:

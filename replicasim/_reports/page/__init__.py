@@ -7,11 +7,11 @@ from importlib.resources import files
 
 import jinja2
 
+from replicasim._analysis.findings.finding import Finding
 from replicasim._cost.machine import Machine
 from replicasim._ir.ir import Ir
 from replicasim._ir.tensor import Tensor
 from replicasim._passes.pipeline import Compiled, collector_paused
-from replicasim._reports.check import Finding
 from replicasim._reports.estimate import assumptions, estimate
 from replicasim._reports.page import drawings
 from replicasim._reports.page.steps import packed_schedules

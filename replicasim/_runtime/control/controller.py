@@ -17,6 +17,7 @@ from replicasim._runtime.control.worker import Worker
 from replicasim._runtime.execute import recorder
 from replicasim._runtime.execute.replica import group_keys
 from replicasim._runtime.execute.report import Report
+from replicasim._support import script_context
 from replicasim._support.arrays import Array
 
 Reports = list[Report | None]
@@ -81,7 +82,7 @@ class Controller:
         loaded = Loaded(handle, program)
         arguments = program.replicas, group_keys(program), program.message_limit, shipped
         try:
-            listener = recorder.listener
+            listener = script_context.current().listener
             mark_limit = listener.mark_limit(program) if listener else None
             self.command(loaded, "load", [(*arguments, mark_limit)] * program.replicas)
             if listener:

@@ -58,10 +58,6 @@ class Listener(Protocol):
         """Replicas now hold this program. Their clocks are ahead of this process's by so much."""
 
 
-# If there is one, the programs that this process loads are timed.
-listener: Listener | None = None
-
-
 class Recorder:
     def __init__(self, program: Program, mark_limit: int) -> None:
         self._positions = {step: position for position, step in enumerate(walk(program.steps))}

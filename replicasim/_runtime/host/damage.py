@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from replicasim._ir.variables import Variable
+from replicasim._support.words import first_few
 from replicasim.errors import CorruptStateError
-
-_NAMES_SHOWN = 3
 
 
 @dataclass
@@ -16,8 +15,7 @@ class Damage:
 
     def __str__(self) -> str:
         names = sorted(f"'{variable.name}'" for variable in self.variables)
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        what = ", ".join(names[:_NAMES_SHOWN]) + more or "the remote buffers"
+        what = first_few(names, 3) or "the remote buffers"
         return f"A failed run may have left {what} half updated or unequal on the replicas"
 
     def error(self) -> CorruptStateError:

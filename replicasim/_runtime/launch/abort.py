@@ -6,16 +6,13 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from types import TracebackType
 from typing import NoReturn
 
 from replicasim._runtime.launch import environment
+from replicasim._support import script_context
 
 INTERRUPTED = 128 + signal.SIGINT
-
-# What must be done even if the job is aborted, such as writing a trace.
-last_words: list[Callable[[], object]] = []
 
 
 def abort(code: int, message: str = "") -> NoReturn:
@@ -23,8 +20,8 @@ def abort(code: int, message: str = "") -> NoReturn:
     try:
         if message:
             print(f"replicasim: {message}", file=sys.stderr)
-        for say in last_words:
-            say()
+        for hook in script_context.current().on_abort:
+            hook()
         sys.stdout.flush()
         sys.stderr.flush()
         # A launcher stops passing output on as soon as it hears of an abort.
@@ -62,7 +59,8 @@ def abort_on_exceptions() -> None:
         # It may have struck every rank. The first to report ends the job, so lower ranks go first.
         job = environment.launched()
         if job and job.rank:
-            time.sleep((10 if last_words else 1.5) + 1.5 * job.rank / job.size)
+            delay = 10 if script_context.current().on_abort else 1.5
+            time.sleep(delay + 1.5 * job.rank / job.size)
         report(kind, error, frames)
         abort(INTERRUPTED if kind is KeyboardInterrupt else 1)
 

@@ -2,12 +2,14 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
 import psutil
+
+from replicasim._support.script_context import Launched, current
 
 Launcher = Literal["Open MPI", "MPICH", "srun", "PMI", "PMIx", "PALS"]
 
@@ -28,11 +30,6 @@ class Placement:
     # Among the ranks of this machine.
     local_rank: int | None = None
     local_size: int | None = None
-
-
-class Launched(NamedTuple):
-    rank: int
-    size: int
 
 
 def launched() -> Launched | None:
@@ -115,30 +112,9 @@ def _claim_rank(launcher: Launcher) -> bool:
     return True
 
 
-@dataclass
-class CommandLine:
-    """What the `replicasim` command decided for the script that it runs."""
-
-    replicas: int | None = None
-    # Whether the script has asked for that count.
-    replicas_read: bool = False
-    # Only rank 0 runs the script. Otherwise, under a launcher, every rank does.
-    single_host: bool = False
-    # Settings that win over a session's own `Options`.
-    overrides: dict[str, Any] = field(default_factory=dict)
-
-
-command_line = CommandLine()
-
-
-def instance() -> Launched | None:
-    """This process's place among the script's copies, when a launcher runs one on each rank."""
-    return None if command_line.single_host else launched()
-
-
 def speaks() -> bool:
     """Whether this is the one copy of the script that prints what all of them would."""
-    copy = instance()
+    copy = current().instance
     return copy is None or copy.rank == 0
 
 
@@ -146,10 +122,3 @@ def first_on_machine() -> bool:
     """Whether this is the rank that reports a fault which strikes all those of its machine."""
     place = placement()
     return not place or (place.rank if place.local_rank is None else place.local_rank) == 0
-
-
-def available_replicas(default: int = 1) -> int:
-    """The replica count that `-n` or the launcher gave, or else `default`."""
-    command_line.replicas_read = True
-    job = launched()
-    return command_line.replicas or (job.size if job else default)

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Generator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, cast
 
 import pytest
 
-from replicasim._runtime.launch import abort, environment, start
+from replicasim._runtime.launch import start
+from replicasim._support import script_context
 from replicasim.errors import LaunchError
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """The first hook with a config, which comes before a conftest can fail on one rank."""
-    job = environment.instance()
+    job = script_context.current().instance
     if job and job.size > 1:
         early_config.pluginmanager.register(_Rank(early_config))
 
@@ -45,7 +46,8 @@ class _Rank:
         self._failures: list[str] = []
         self._failed = False
         config.add_cleanup(self._leave)
-        abort.last_words.append(self._show_what_is_held_back)
+        self._context = ExitStack()
+        self._context.enter_context(script_context.entered(on_abort=[self._show_what_is_held_back]))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
@@ -83,7 +85,7 @@ class _Rank:
         return result
 
     def _leave(self) -> None:
-        abort.last_words.remove(self._show_what_is_held_back)
+        self._context.close()
         if controller := _join():
             controller.end_tests()
 

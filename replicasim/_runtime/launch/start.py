@@ -15,6 +15,7 @@ from replicasim._runtime.control.worker import Worker
 from replicasim._runtime.execute.staging import StreamStaging
 from replicasim._runtime.launch import abort, environment, launcher, limits
 from replicasim._runtime.launch.pool import Pool
+from replicasim._support import script_context
 from replicasim._support.words import byte_size, counted
 from replicasim.errors import LaunchError
 
@@ -80,7 +81,7 @@ def host_job(script: Callable[[], int]) -> int:
     launcher.join_job()
     from replicasim._runtime.launch.job import Job
 
-    environment.command_line.single_host = True
+    script_context.enter(instance=None)
     job = Job()
     if job.rank:
         job.serve()
@@ -146,6 +147,7 @@ os.register_at_fork(after_in_child=_forget_pools)
 if environment.placement() and not environment.launched():
     _count_ranks()
 
-# From the import on, since a rank that fails before its first session would hang the others.
-if environment.launched():
+if _place := environment.launched():
+    script_context.enter(instance=_place, replicas=_place.size)
+    # From the import on, since a rank that fails before its first session would hang the others.
     abort.abort_on_exceptions()

@@ -6,12 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from replicasim import session
 from replicasim._analysis.ssa import SsaForm
 from replicasim._ir.grouping import Grouping
 from replicasim._program.program import Step
 from replicasim._reports.check import findings_of
-from replicasim._runtime.launch import environment
+from replicasim._support import script_context
 from replicasim.ops.collectives._gather import OwnSlice, ShardSlice
 from replicasim.ops.collectives._reduce import AllReduce, Reducing
 from tests.processes import EXAMPLES
@@ -37,11 +36,9 @@ def compiled(request, monkeypatch):
         raise Reached(compiled)
 
     script, *arguments = request.param.split()
-    monkeypatch.setattr(session, "_observers", [stop])
-    monkeypatch.setattr(environment.command_line, "replicas", 4)
     monkeypatch.setattr(sys, "argv", [script, *arguments])
     monkeypatch.syspath_prepend(EXAMPLES)
-    with pytest.raises(Reached) as reached:
+    with script_context.entered(replicas=4, on_session=[stop]), pytest.raises(Reached) as reached:
         runpy.run_path(str(EXAMPLES / script), run_name="__main__")
     return reached.value.args[0]
 
