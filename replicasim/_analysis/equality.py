@@ -21,7 +21,7 @@ class Equality:
     def __init__(self, program: Program, equal_streams: Collection[str] = ()) -> None:
         self.versions = SsaForm(program)
         self.partitions = partitions = Partitions(program.replicas)
-        self._promises: dict[tuple[Grouping, int], Partition] = {}
+        self._promises: dict[tuple[Grouping, Grouping | None], Partition] = {}
         self._streams = dict.fromkeys(equal_streams, partitions.everywhere)
         for slot in program.inputs:
             within = partitions.of(slot.equal_within) if slot.equal_within else partitions.nowhere
@@ -39,7 +39,7 @@ class Equality:
 
     def promise(self, slot: VariableSlot) -> Partition:
         """The replicas that are given the same value of a variable, or the same shard of it."""
-        key = slot.grouping, slot.reorder.shards if slot.reorder else 1
+        key = slot.grouping, slot.shard_grouping
         if key not in self._promises:
             shards = self.partitions.by(map(slot.shard_of, range(slot.grouping.replicas)))
             self._promises[key] = self.partitions.of(slot.grouping) & shards

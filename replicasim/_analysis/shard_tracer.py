@@ -48,11 +48,14 @@ class ShardTracer(OrderFlow):
         # The kinds of shard that a collective takes for ordinary tensors, in two ways.
         self.exchanged_as_shards: set[Hashable] = set()
         self.exchanged_without_meta_shape: set[Hashable] = set()
+        # The steps of the second way, with the shards that each is given.
+        self.plain_exchanges: list[tuple[Origin, Step]] = []
         self.faults: list[ProgramError] = []
         self._copies: dict[Hashable, Origin | None] = {}
         for version in self.versions.all:
             if version.step and version.view:
                 self._settle(version, version.step, version.view)
+                self._follow_single_elements(version)
 
     def group_of(self, view: View) -> Origin | None:
         """A value that the views of one sharding group share; None for a view in none."""
@@ -110,7 +113,10 @@ class ShardTracer(OrderFlow):
             if route.others == "exchanged" and not step.op.joins_shards:
                 direct = view.spec.meta_shape and not step.op.cuts_shard
                 kinds = self.exchanged_as_shards if direct else self.exchanged_without_meta_shape
-                kinds.update(origin.kind for mark in marks(order) for origin in mark.origins)
+                origins = [origin for mark in marks(order) for origin in mark.origins]
+                kinds.update(origin.kind for origin in origins)
+                if not direct:
+                    self.plain_exchanges += ((origin, step) for origin in origins)
 
         order = self.computed(version)
         if out.buffer in self._origins or _place(out) in self._origins:
@@ -119,6 +125,28 @@ class ShardTracer(OrderFlow):
             origin = next((mark.origins[0] for mark in marks(order)), None)
             is_copy = origin and order == order_of(origin) and out.spec.nelms == origin.length
             self._copies.setdefault(_place(out), origin if is_copy else None)
+
+    def _follow_single_elements(self, start: SsaValue) -> None:
+        """Find the plain collectives that shards of one element reach. They leave no order."""
+        origins = (self._origins.get(_place(view)) for view in start.reads)
+        singles = [origin for origin in origins if origin and origin.length == 1]
+        pending, seen = [start] if singles else [], {start}
+        while pending:
+            version = pending.pop()
+            if (step := version.step) and version.view:
+                specs, out = [view.spec for view in step.inputs], version.view.spec
+                if out.meta_shape or step.op.joins_shards:
+                    continue
+                routes = step.op.routes(out, specs, [None] * len(specs))
+                if any(route.others == "exchanged" for route in routes):
+                    self.plain_exchanges += ((origin, step) for origin in singles)
+                    continue
+                # Broadcast over a larger tensor, it is just a number.
+                spreads = version is start and out.nelms > 1
+                if not step.op.moves_data and (spreads or not step.op.elementwise):
+                    continue
+            pending += (user for user in version.users if user not in seen)
+            seen.update(version.users)
 
     def _expect(self, found: Order, wanted: Order, step: Step) -> None:
         """Join the shards that `found` comes from to the one that it is taken for."""

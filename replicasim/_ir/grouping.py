@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -76,7 +77,7 @@ class Grouping:
     def position_of(self, replica: int) -> int:
         """Which member of its group a replica is."""
         if self.stride is None:
-            return self.groups[self.table[replica]].index(replica)
+            return bisect_left(self.groups[self.table[replica]], replica)
         return replica // self.stride % self.size
 
     @cached_property
@@ -110,6 +111,17 @@ class Grouping:
                 if all(len({self.table[r] for r in group}) == 1 for group in part.groups):
                     return part
         return Grouping(self.replicas, 1, 1)
+
+    def runs(self, size: int) -> Grouping:
+        """Each group cut into runs of `size` members, which are strided if they can be."""
+        part = self.strided_part
+        if part.stride and part.size % size == 0:
+            return Grouping.strided(self.replicas, part.stride, size)
+        numbers: dict[tuple[int, int], int] = {}
+        runs = ((self.table[r], self.position_of(r) // size) for r in range(self.replicas))
+        return Grouping.from_assignment(
+            self.replicas, (numbers.setdefault(run, len(numbers)) for run in runs)
+        )
 
     def __str__(self) -> str:
         if self.size == self.replicas:

@@ -60,8 +60,8 @@ def replica_sharded_buffer(
 ) -> RemoteBuffer:
     """A remote buffer whose entries are shards of tensors of `shape`.
 
-    With several groups, `shape` starts with an axis for them, as a variable's data does. Each run
-    of `shard_over` members of a group, by default all of them, holds one whole tensor.
+    With several groups, `shape` starts with an axis for them, as a variable's data does.
+    `shard_over` is as for `replica_sharded_variable`.
     """
     grouping, shape = _grouping(replica_grouping), as_shape(shape)
     if grouping.count > 1:
@@ -144,7 +144,8 @@ def replica_sharded_variable(
     """A variable of which each replica keeps one shard, and that shard.
 
     Ops read the shard and update it in place; the variable is the session's handle for the whole
-    value. Each run of `shard_over` members of a group, by default all of them, holds one copy.
+    value. One copy is spread over `shard_over` members of a group, by default all of its
+    `const_rg`. The collectives that use the shard decide which members those are.
     """
     shards = _shard_count(_grouping(replica_grouping), shard_over)
     result = variable(
@@ -171,12 +172,10 @@ def _grouping(replica_grouping: ReplicaGrouping | None) -> Grouping:
 
 
 def _shard_count(grouping: Grouping, shard_over: int | None) -> int:
-    size = grouping.strided_part.size
-    shards = size if shard_over is None else operator.index(shard_over)
-    if shards < 1 or size % shards:
-        of = "" if grouping.stride else " of the grouping's const_rg"
+    shards = grouping.strided_part.size if shard_over is None else operator.index(shard_over)
+    if shards < 1 or grouping.size % shards:
         raise ValueError(
-            f"shard_over is {shards}, which does not divide the group size{of}, {size}."
+            f"shard_over is {shards}, which does not divide the group size, {grouping.size}."
         )
     return shards
 

@@ -92,19 +92,17 @@ class VariableSlot:
     all_replicas: bool
     source: Source
     reorder: Reorder | None = None
+    # With a reorder, the groups that each hold one whole copy: member `k` has shard `k`.
+    shard_grouping: Grouping | None = None
 
     def shard_of(self, replica: int) -> int:
-        if self.reorder is None:
-            return 0
-        return self.grouping.strided_part.position_of(replica) % self.reorder.shards
+        return self.shard_grouping.position_of(replica) if self.shard_grouping else 0
 
     def holders(self, replica: int) -> list[int]:
         """The replicas, this one among them, whose shards make up one whole value."""
-        if self.reorder is None:
+        if self.shard_grouping is None:
             return [replica]
-        within = self.grouping.strided_part
-        first = within.position_of(replica) - self.shard_of(replica)
-        return within.groups[within.group_of(replica)][first : first + self.reorder.shards]
+        return self.shard_grouping.groups[self.shard_grouping.group_of(replica)]
 
 
 @dataclass(frozen=True)

@@ -270,7 +270,6 @@ def test_a_buffer_that_is_too_short(gathered):
     [
         (4, {"group_size": 2}, "is over 2 replicas"),
         (2, {}, "is over 4 replicas"),
-        (2, {"stride": 2}, "has shard 0 on replica 1"),
     ],
 )
 def test_a_gather_over_the_wrong_group(shard_over, grouping, words):

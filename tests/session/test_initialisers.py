@@ -144,7 +144,7 @@ def test_wrong_arguments_are_refused_at_once():
             rs.variable(pytest.fail, shape=(3,), replica_grouping=ir.replica_grouping(2))
         assert not ir.main_graph.variables
         classes = rs.variable(pytest.fail, rs.int32, shape=())
-        with pytest.raises(ValueError, match="cannot have an initialiser"):
+        with pytest.raises(ProgramError, match="cannot have an initialiser"):
             ops.onehot(rs.constant([0]), classes, rs.constant([0, 1]), 0)
 
 
