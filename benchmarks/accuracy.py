@@ -17,11 +17,9 @@ import numpy as np
 import replicasim as rs
 from benchmarks.results import Comparison, machine
 from benchmarks.settings import Settings
-from replicasim._cli.estimate import built_for
-from replicasim._cli.inspecting import Inspection, Subject
+from replicasim._cli.inspecting import Subject
 from replicasim._cli.script import Script
 from replicasim._cost.calibration import calibrate, sample, typical
-from replicasim._reports.estimate import estimate
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = (
@@ -41,15 +39,15 @@ TURNS, TURN_SECONDS, BATCHES = 25, 0.025, 16
 @dataclass
 class Case:
     name: str
-    built: Inspection
+    built: rs.Compilation
     samples: list[float] = field(default_factory=list)
 
     @property
     def replicas(self) -> int:
-        return self.built.ir.replication_factor
+        return self.built.replicas
 
     def timer(self, sessions: ExitStack) -> Callable[[], None]:
-        session = sessions.enter_context(rs.Session(self.built.ir, weights_to_host_on_exit=False))
+        session = sessions.enter_context(rs.Session(self.built._ir, weights_to_host_on_exit=False))
         rng = np.random.default_rng(0)
         feeds = cycle([self._inputs(session, rng) for _ in range(BATCHES)])
 
@@ -73,10 +71,10 @@ class Case:
 def cases(counts: Sequence[int]) -> Iterator[Case]:
     for line in SCRIPTS:
         path, *arguments = line.split()
-        script = Script("estimate", str(ROOT / path), arguments)
-        subject = Subject(script, session_number=None, as_json=True, replicas=None)
+        script = Script("estimate", str(ROOT / path), arguments, replicas=None, overrides={})
+        subject = Subject(script, session_number=None, as_json=True)
         for count in counts:
-            case = Case(line.rpartition("/")[2], built_for(subject, count))
+            case = Case(line.rpartition("/")[2], subject.inspect_with(replicas=count))
             # One example fixes its own replica count.
             if case.replicas == count:
                 yield case
@@ -96,7 +94,7 @@ def compare(counts: Sequence[int]) -> list[tuple[Case, float, float]]:
 
         described = calibrate(max(counts), between_rounds).machine
     return [
-        (c, estimate(c.built.compiled, described)["step_seconds"], typical(c.samples))
+        (c, c.built.estimate(described)["step_seconds"], typical(c.samples))
         for c in sorted(found, key=lambda case: case.replicas)
     ]
 
