@@ -11,6 +11,7 @@ from replicasim.ops._control.repeat import repeat, repeat_with_info
 from replicasim.ops._control.replica_index import replica_index
 from replicasim.ops._custom import custom_op
 from replicasim.ops._indexing.dynamic import dynamic_slice, dynamic_update, dynamic_update_
+from replicasim.ops._indexing.expanding import broadcast_to, pad, stack
 from replicasim.ops._indexing.gather import gather, groupedgather, onehot, tied_gather
 from replicasim.ops._indexing.scatter import scatter, scatter_reduce
 from replicasim.ops._indexing.shape import (
@@ -23,8 +24,20 @@ from replicasim.ops._indexing.shape import (
     transpose_,
 )
 from replicasim.ops._indexing.slicing import concat, concat_, slice, slice_, split, subsample
-from replicasim.ops._indexing.sorting import argmax, argmin, histogram, median, topk
-from replicasim.ops._math.arithmetic import add, add_, add_n, div, fmod, maximum, mul, pow, sub
+from replicasim.ops._indexing.sorting import argmax, argmin, argsort, histogram, median, topk
+from replicasim.ops._math.arithmetic import (
+    add,
+    add_,
+    add_n,
+    div,
+    fmod,
+    maximum,
+    minimum,
+    mul,
+    pow,
+    sub,
+)
+from replicasim.ops._math.einsum import einsum
 from replicasim.ops._math.float8 import (
     conv_pow2scaled,
     conv_transpose_pow2scaled,
@@ -38,6 +51,7 @@ from replicasim.ops._math.logic import (
     isfinite,
     isinf,
     isnan,
+    less,
     logical_and,
     logical_not,
     logical_or,
@@ -61,12 +75,14 @@ from replicasim.ops._math.unary import (
     clamp,
     clip,
     cos,
+    erf,
     exp,
     exp_,
     floor,
     log,
     log2,
     negate,
+    rsqrt,
     sign,
     sin,
     sqrt,
@@ -78,16 +94,20 @@ from replicasim.ops._nn.activations import (
     geluerf_,
     relu,
     relu_,
+    sigmoid,
     swish,
     swish_,
     tanh,
 )
+from replicasim.ops._nn.attention import attention
 from replicasim.ops._nn.conv import PadType, conv, conv_transpose
 from replicasim.ops._nn.negative_log_likelihood import nll_loss, nll_loss_with_softmax_grad
 from replicasim.ops._nn.norms import batch_norm_inference, group_norm, layer_norm
 from replicasim.ops._nn.pooling import average_pool, max_pool
 from replicasim.ops._nn.resampling import interpolate
+from replicasim.ops._nn.rms_norm import rms_norm
 from replicasim.ops._nn.roi_align import roi_align
+from replicasim.ops._nn.rotary import rotary_embedding, rotary_tables
 from replicasim.ops._nn.softmax import softmax
 from replicasim.ops._transfers.host import host_load, host_store
 from replicasim.ops._transfers.remote import (
@@ -117,8 +137,11 @@ __all__ = [
     "add_n",
     "argmax",
     "argmin",
+    "argsort",
+    "attention",
     "average_pool",
     "batch_norm_inference",
+    "broadcast_to",
     "call",
     "call_with_info",
     "cast",
@@ -144,7 +167,9 @@ __all__ = [
     "dynamic_slice",
     "dynamic_update",
     "dynamic_update_",
+    "einsum",
     "equal",
+    "erf",
     "exp",
     "exp_",
     "flatten",
@@ -176,6 +201,7 @@ __all__ = [
     "l2",
     "lamb_square",
     "layer_norm",
+    "less",
     "log",
     "log2",
     "logical_and",
@@ -191,11 +217,13 @@ __all__ = [
     "mean",
     "median",
     "min",
+    "minimum",
     "mul",
     "negate",
     "nll_loss",
     "nll_loss_with_softmax_grad",
     "onehot",
+    "pad",
     "pow",
     "pow2scale_cast_from_fp8",
     "pow2scale_cast_to_fp8",
@@ -215,12 +243,17 @@ __all__ = [
     "replica_index",
     "reshape",
     "reshape_",
+    "rms_norm",
     "roi_align",
+    "rotary_embedding",
+    "rotary_tables",
+    "rsqrt",
     "scaled_add",
     "scaled_add_",
     "scatter",
     "scatter_reduce",
     "shaped_dropout",
+    "sigmoid",
     "sign",
     "sin",
     "slice",
@@ -230,6 +263,7 @@ __all__ = [
     "split_random_seed",
     "sqrt",
     "squeeze",
+    "stack",
     "sub",
     "subsample",
     "sum",

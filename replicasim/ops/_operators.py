@@ -61,6 +61,8 @@ def _diag(t: Tensor) -> Tensor:
 
 
 def _is_basic(key: object) -> bool:
+    if key is None or key is ...:
+        return True
     return isinstance(key, slice | int | np.integer) and not isinstance(key, bool)
 
 
@@ -76,16 +78,25 @@ def _index(t: Tensor, key: Any) -> Tensor:
         if selector.dtype is dtypes.bool:
             return ops.where(selector, t, constant(0, t.dtype))
     raise TypeError(
-        "An index must be ints and slices, or one tensor, array or list of integers or bools, "
-        f"not {key!r}."
+        "An index must be ints, slices, None and ..., or one tensor, array or list of integers or "
+        f"bools, not {key!r}."
     )
 
 
 def _basic_index(t: Tensor, keys: tuple[Any, ...]) -> Tensor:
-    if len(keys) > t.rank:
-        raise IndexError(f"There are {len(keys)} indices for the shape {t.shape}.")
-    ranges, shape = [], []
-    for extent, key in zip(t.shape, (*keys, *[slice(None)] * t.rank), strict=False):
+    count = sum(key is not None and key is not ... for key in keys)
+    if count > t.rank:
+        raise IndexError(f"There are {count} indices for the shape {t.shape}.")
+    if keys.count(...) > 1:
+        raise IndexError("An index can have only one ellipsis.")
+    at = keys.index(...) if ... in keys else len(keys)
+    ranges: list[range] = []
+    shape = []
+    for key in (*keys[:at], *[slice(None)] * (t.rank - count), *keys[at + 1 :]):
+        if key is None:
+            shape.append(1)
+            continue
+        extent = t.shape[len(ranges)]
         if isinstance(key, slice):
             ranges.append(range(extent)[key])
             shape.append(len(ranges[-1]))

@@ -1,5 +1,6 @@
 """Ops that rank elements. Among equal elements, the lowest index comes first."""
 
+import math
 import operator
 from collections.abc import Iterable
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from replicasim import dtypes
+from replicasim._ir.cost import Cost
 from replicasim._ir.node import add_node, apply, check_tensors
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
@@ -50,6 +52,34 @@ class Median(RowReduction):
         return np.arange(count) == rows.argsort(stable=True)[:, (count - 1) // 2, None]
 
 
+def _order(x: Array, axis: int, descending: bool) -> Array:
+    if not descending:
+        return x.argsort(axis, stable=True)
+    # Sorting the mirror image keeps ties in order without negating, which could wrap.
+    mirrored: Array = x.shape[axis] - 1 - np.flip(x, axis).argsort(axis, stable=True)
+    return np.flip(mirrored, axis)
+
+
+def _sorting_cost(x: TensorSpec, axis: int) -> Cost:
+    comparisons = x.nelms * math.log2(max(2, x.shape[axis]))
+    return Cost(calls=5, streamed=x.nbytes + 24 * x.nelms, elements=comparisons)
+
+
+class Argsort(Op):
+    axis: int
+    descending: bool
+    strided = True
+
+    def infer(self, x: TensorSpec) -> TensorSpec:
+        return TensorSpec(x.shape, dtypes.int32)
+
+    def compute(self, x: Array) -> Array:
+        return _order(x, self.axis, self.descending)
+
+    def cost(self, out: TensorSpec, x: TensorSpec) -> Cost:
+        return _sorting_cost(x, self.axis)
+
+
 class Topk(Op):
     k: int
     axis: int
@@ -67,14 +97,11 @@ class Topk(Op):
         return TensorSpec(shape, x.dtype), TensorSpec(shape, dtypes.int32)
 
     def compute(self, x: Array) -> tuple[Array, Array]:
-        axis = self.axis
-        if self.largest:
-            # Sorting the mirror image keeps ties in order without negating, which could wrap.
-            order = x.shape[axis] - 1 - np.flip(np.flip(x, axis).argsort(axis, stable=True), axis)
-        else:
-            order = x.argsort(axis, stable=True)
-        indices = order.take(np.arange(self.k), axis)
-        return np.take_along_axis(x, indices, axis), indices
+        indices = _order(x, self.axis, self.largest).take(np.arange(self.k), self.axis)
+        return np.take_along_axis(x, indices, self.axis), indices
+
+    def cost(self, values: TensorSpec, indices: TensorSpec, x: TensorSpec) -> Cost:
+        return _sorting_cost(x, self.axis) + Cost(calls=10, elements=2 * values.nelms)
 
     def grad(
         self, g: Tensor | None, _: Tensor | None, values: Tensor, indices: Tensor, x: Tensor
@@ -120,6 +147,11 @@ def argmax(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
 def argmin(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
     """The int32 index of the first least element along an axis, by default axis 0."""
     return Argmin.of(t, operator.index(dim), keepdim)
+
+
+def argsort(t: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
+    """The int32 indices that sort along an axis. Ties keep their order, and NaN is the largest."""
+    return apply(Argsort(checked_axis("argsort", t, axis), bool(descending)), t=t)
 
 
 def median(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:

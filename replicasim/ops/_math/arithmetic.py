@@ -121,23 +121,36 @@ def _integer_power(out: Array, x: Array, e: Array) -> None:
     out[...] = np.where((e < 0) & (abs(x) != 1), 0, np.power(x, abs(e)))
 
 
-class Maximum(Elementwise):
+class Extreme(Elementwise):
+    def bind(self, replica: Replica, out: Array, first: Array, *rest: Array) -> Iterable[Call]:
+        if not rest:
+            yield bind_copy(out, first)
+        for index, x in enumerate(rest):
+            yield partial(self.ufunc, out if index else first, x, out=out)
+
+    def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
+        return cost.passes(out, binary=max(1, len(inputs) - 1))
+
+
+class Maximum(Extreme):
+    ufunc = np.maximum
+
     def infer(self, *inputs: TensorSpec) -> TensorSpec:
         if len(set(inputs)) != 1:
             raise ProgramError("it needs one or more tensors, all of one shape and dtype.")
         return inputs[0]
 
-    def bind(self, replica: Replica, out: Array, first: Array, *rest: Array) -> Iterable[Call]:
-        if not rest:
-            yield bind_copy(out, first)
-        for index, x in enumerate(rest):
-            yield partial(np.maximum, out if index else first, x, out=out)
-
-    def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
-        return cost.passes(out, binary=max(1, len(inputs) - 1))
-
     def grad(self, g: Tensor, y: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
         return [masked(g, ops.equal(x, y)) for x in inputs]
+
+
+class Minimum(Extreme):
+    ufunc = np.minimum
+
+    def grad(self, g: Tensor, y: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+        least = [~ops.greater(x, y) for x in inputs]
+        share = g / add_n(ops.cast(mask, g.dtype) for mask in least)
+        return [sum_to(masked(share, m), x.shape) for x, m in zip(inputs, least, strict=True)]
 
 
 class AddN(Elementwise):
@@ -200,6 +213,13 @@ def pow(t: Tensor, e: Any) -> Tensor:
 def maximum(*ts: Tensor) -> Tensor:
     """The elementwise maximum of tensors of one shape."""
     return apply(Maximum(), **numbered("ts", ts))
+
+
+def minimum(*ts: Tensor) -> Tensor:
+    """The elementwise minimum, with broadcasting. Tensors that tie share the gradient equally."""
+    if not ts:
+        raise ValueError("minimum needs at least one tensor.")
+    return apply(Minimum(), **numbered("ts", ts))
 
 
 def add_n(ts: Iterable[Tensor]) -> Tensor:

@@ -28,6 +28,11 @@ def broadcast_shape(*shapes: Shape) -> Shape:
         raise ProgramError("the shapes do not broadcast together.") from None
 
 
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(own in (1, extent) for own, extent in pairs)
+
+
 def require_one_dtype(*specs: TensorSpec) -> None:
     if len({spec.dtype for spec in specs}) > 1:
         raise ProgramError("the dtypes differ, and none is promoted. Convert one with ops.cast.")

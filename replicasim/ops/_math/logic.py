@@ -75,6 +75,10 @@ class Greater(Comparison):
     ufunc = np.greater
 
 
+class Less(Comparison):
+    ufunc = np.less
+
+
 class Where(Elementwise):
     moves_data = True
     further_passes = (0, 2)
@@ -128,6 +132,11 @@ def equal(lhs: Tensor, rhs: Tensor) -> Tensor:
 def greater(input: Tensor, other: Tensor) -> Tensor:
     """The bools `input > other`, with broadcasting."""
     return apply(Greater(), input=input, other=other)
+
+
+def less(input: Tensor, other: Tensor) -> Tensor:
+    """The bools `input < other`, with broadcasting."""
+    return apply(Less(), input=input, other=other)
 
 
 def logical_and(lhs: Tensor, rhs: Tensor) -> Tensor:

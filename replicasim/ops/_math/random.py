@@ -17,9 +17,10 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.routes import Route, aligned
 from replicasim._ir.spec import TensorSpec, as_shape
 from replicasim._ir.tensor import Tensor
-from replicasim._kernels.blocked import bind_masked, blocks, into
+from replicasim._kernels.blocked import BLOCK, bind_masked, blocks, into
 from replicasim._support.arrays import Array, Call, Shape, kind_of
 from replicasim.errors import ProgramError
+from replicasim.ops._math.elementwise import broadcasts_to
 from replicasim.ops._math.factors import as_number, held
 
 _WORD = 2**32
@@ -79,6 +80,12 @@ class Random(Op):
         return np.random.Generator(philox), restart
 
 
+def _bind_drop(out: Array, x: Array, draws: Array, keep: Array, ratio: float) -> Iterable[Call]:
+    yield into(keep, np.greater_equal, draws, ratio)
+    yield bind_masked(out, x, keep)
+    yield into(out, np.multiply, out, 1 / (1 - ratio))
+
+
 class Dropout(Random):
     ratio: float
     # The mask's shape, which broadcasts to the input's.
@@ -87,15 +94,14 @@ class Dropout(Random):
     stream = 0
 
     def infer(self, x: TensorSpec, seed: TensorSpec) -> TensorSpec:
-        if len(self.shape) > x.rank or not all(
-            mask in (1, extent)
-            for mask, extent in zip(self.shape[::-1], x.shape[::-1], strict=False)
-        ):
+        if not broadcasts_to(self.shape, x.shape):
             raise ProgramError(f"a mask of shape {self.shape} does not broadcast to the tensor.")
         return x
 
     def check(self, *inputs: TensorSpec) -> None:
-        super().check(*inputs)
+        x, seed = inputs
+        one_each = self.shape == x.shape and seed.shape == (*x.shape[: seed.rank - 1], 2)
+        super().check(TensorSpec((2,), seed.dtype) if one_each else seed)
         if not 0 <= self.ratio <= 1:
             raise ProgramError(f"the probability must be from 0 to 1, not {self.ratio}.")
 
@@ -103,6 +109,9 @@ class Dropout(Random):
         ratio = float(np.float32(self.ratio))
         if ratio in (0, 1):
             yield bind_copy(out, np.zeros(()) if ratio else x)
+            return
+        if seed.ndim > 1:
+            yield from self._bind_rows(replica, out, x, seed.reshape(-1, 2), ratio)
             return
         generator, restart = self.generator(seed)
         yield restart
@@ -112,12 +121,28 @@ class Dropout(Random):
             pieces = [[out, x, *(replica.scratch(self.shape, d) for d in (np.float32, bool))]]
         for result, values, draws, keep in pieces:
             yield partial(generator.random, dtype=np.float32, out=draws)
-            yield into(keep, np.greater_equal, draws, ratio)
-            yield bind_masked(result, values, keep)
-            yield into(result, np.multiply, result, 1 / (1 - ratio))
+            yield from _bind_drop(result, values, draws, keep, ratio)
+
+    def _bind_rows(
+        self, replica: Replica, out: Array, x: Array, seeds: Array, ratio: float
+    ) -> Iterable[Call]:
+        current, draws = np.zeros(2, np.uint32), replica.scratch(x.shape, np.float32)
+        generator, restart = self.generator(current)
+        rows = draws.reshape(len(seeds), x.size // max(1, len(seeds)))
+
+        def draw() -> None:
+            for seed, row in zip(seeds, rows, strict=True):
+                current[:] = seed
+                restart()
+                generator.random(dtype=np.float32, out=row)
+
+        return [draw, *_bind_drop(out, x, draws, replica.scratch(x.shape, bool), ratio)]
 
     def cost(self, out: TensorSpec, x: TensorSpec, seed: TensorSpec) -> Cost:
-        return Cost(calls=8, elements=4 * math.prod(self.shape)) + cost.passes(out, 2, 1)
+        drawn = math.prod(self.shape)
+        at_once = min(drawn, BLOCK) if seed.rank == 1 and self.shape == x.shape else drawn
+        draws = Cost(calls=4 * seed.nelms, elements=4 * drawn, scratch=5 * at_once)
+        return draws + cost.passes(out, 2, 1)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor, seed: Tensor) -> tuple[Tensor, None]:
         return apply(self, g=g, seed=seed), None
@@ -125,7 +150,7 @@ class Dropout(Random):
     def routes(
         self, out: TensorSpec, inputs: Sequence[TensorSpec], constants: Sequence[Array | None]
     ) -> Sequence[Route]:
-        return [aligned(out, x) for x in inputs]
+        return [aligned(out, inputs[0]), Route((*range(inputs[1].rank - 1), None))]
 
 
 class ShapedDropout(Dropout):
@@ -203,7 +228,8 @@ def split_random_seed(seed: Tensor, n: int = 2) -> tuple[Tensor, ...]:
 def dropout(t: Tensor, seed_tensor: Tensor, p: float) -> Tensor:
     """`t` with each element zeroed with probability `p`, and the rest divided by `1 - p`.
 
-    It is always active, and the same seed gives the same mask.
+    It is always active, and the same seed gives the same mask. Seeds of shape `(*t.shape[:n], 2)`
+    give each part of `t` its own, so that its mask is the same however `t` is split up.
     """
     check_tensors(t=t)
     return apply(Dropout(as_number("p", p), t.shape), t=t, seed_tensor=seed_tensor)

@@ -41,6 +41,32 @@ class Sqrt(Elementwise):
         return g / (y + y)
 
 
+class Rsqrt(Elementwise):
+    float_only = True
+    further_passes = (1, 0)
+    exponentials = 0.4
+
+    def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
+        yield into(out, np.sqrt, x)
+        yield into(out, np.divide, 1, out)
+
+    def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return g * -0.5 * y / x
+
+
+class Erf(Elementwise):
+    float_only = True
+    exponentials = 6
+
+    def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
+        from scipy import special
+
+        yield into(out, special.erf, x)
+
+    def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return g * (exp(-(x * x)) * (2 / math.sqrt(math.pi)))
+
+
 class Exp(Elementwise):
     ufunc, float_only = np.exp, True
     exponentials = 1
@@ -161,6 +187,16 @@ def abs(t: Tensor) -> Tensor:
 def sqrt(t: Tensor) -> Tensor:
     """The square root of each element."""
     return apply(Sqrt(), t=t)
+
+
+def rsqrt(t: Tensor) -> Tensor:
+    """One over the square root of each element."""
+    return apply(Rsqrt(), t=t)
+
+
+def erf(t: Tensor) -> Tensor:
+    """The error function of each element."""
+    return apply(Erf(), t=t)
 
 
 def exp(t: Tensor) -> Tensor:

@@ -118,6 +118,29 @@ class GeluGrad(Elementwise, FusedGradient):
             yield from _gated_grad(out, g, divisor, work)
 
 
+class Sigmoid(Activation):
+    further_passes = (3, 0)
+    exponentials = 1
+
+    def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
+        for out, x in blocks(replica, [*operands]):
+            yield from _swish_divisor(out, x)
+            yield into(out, np.divide, 1, out)
+
+    def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return apply(SigmoidGrad(), g=g, y=y)
+
+
+class SigmoidGrad(Elementwise, FusedGradient):
+    further_passes = (0, 2)
+
+    def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
+        for out, g, y in blocks(replica, [*operands]):
+            yield into(out, np.subtract, 1, y)
+            yield into(out, np.multiply, out, y)
+            yield into(out, np.multiply, out, g)
+
+
 class Swish(Activation):
     further_passes = (2, 1)
     exponentials = 1
@@ -207,6 +230,11 @@ def geluerf(t: Tensor) -> Tensor:
 def geluerf_(t: Tensor) -> Tensor:
     """As `geluerf`, but overwrites `t` and returns an alias of it."""
     return apply_in_place(Geluerf(), t=t)
+
+
+def sigmoid(t: Tensor) -> Tensor:
+    """`1 / (1 + exp(-t))`."""
+    return apply(Sigmoid(), t=t)
 
 
 def swish(t: Tensor) -> Tensor:
