@@ -36,7 +36,7 @@ def reduced(op, parts):
         total = np.asarray(parts.astype(object).sum(axis=0), object)
         means = [abs(n) // len(parts) * (-1 if n < 0 else 1) for n in total.flat]
         return np.array(means, dtype).reshape(total.shape)
-    wide = parts.astype(np.float32) if dtype == np.float16 else parts
+    wide = parts.astype(np.float32) if dtype.name.endswith("float16") else parts
     with np.errstate(all="ignore"):
         total = reduce(UFUNCS.get(op, np.add), wide * wide if op == "square_add" else wide)
         return np.asarray(total / len(parts) if op == "mean" else total).astype(dtype)

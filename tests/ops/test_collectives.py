@@ -21,7 +21,8 @@ from tests.reference import reduced, scattered
 
 OPS = ["add", "mean", "mul", "min", "max", "and", "or", "square_add"]
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-DTYPES = ["bool", *INTEGERS, "float16", "float32", "float64", "complex64", "complex128"]
+FLOATS = ["bfloat16", "float16", "float32", "float64"]
+DTYPES = ["bool", *INTEGERS, *FLOATS, "complex64", "complex128"]
 any_launch = pytest.mark.any_launch
 merged_or_not = pytest.mark.parametrize("options", [{}, {"merge": False}], ids=["merged", "alone"])
 
@@ -83,7 +84,7 @@ def test_each_group_reduces_apart(assignment, options):
 
 @any_launch
 @merged_or_not
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_nan_and_infinity_spread_from_any_member(dtype, options):
     special = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -1.5, 2.0]
     triples = np.array(np.meshgrid(special, special, special), dtype).reshape(3, -1)
