@@ -153,3 +153,41 @@ def test_popdist_variables_are_global():
         assert session.run({stream: [rank, 10]})[result][0] == 11 * rank
     assert (ir.replication_factor, ir.instance_replication_factor) == (size, 1)
     assert list(session.get_tensor_data(w)) == [11 * r for r in range(size)]
+
+
+def popdist_doubler(length, equal=False):
+    ir = rs.Ir("popdist")
+    with ir.main_graph:
+        within = ir.replica_grouping() if equal else None
+        stream = rs.h2d_stream((length,), rs.int32, equal_within=within)
+        result = store(ops.host_load(stream) * 2)
+    return rs.Session(ir), stream, result
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("equal", [False, True])
+def test_popdist_sends_no_stream_data_between_ranks(monkeypatch, equal):
+    # Importing this starts MPI, which plain pytest must not do.
+    from replicasim._runtime.comm.world import MpiChannel
+
+    sent, send = [], MpiChannel.send
+
+    def counting(channel, tag, data):
+        sent.append(data.nbytes)
+        send(channel, tag, data)
+
+    data = np.arange(2**18, dtype=np.int32) + (0 if equal else environment.launched().rank)
+    session, stream, result = popdist_doubler(data.size, equal)
+    with session, monkeypatch.context() as patch:
+        patch.setattr(MpiChannel, "send", counting)
+        assert np.array_equal(session.run({stream: data})[result], 2 * data)
+    assert 0 < sum(sent) < data.nbytes / 50
+
+
+@pytest.mark.mpi
+def test_popdist_refuses_unequal_data_for_a_stream_declared_equal():
+    session, stream, result = popdist_doubler(1, equal=True)
+    with session:
+        with pytest.raises(ValueError, match="data for replica 1 differs from replica 0's"):
+            session.run({stream: np.int32([environment.launched().rank == 1])})
+        assert session.run({stream: np.int32([4])})[result] == 8

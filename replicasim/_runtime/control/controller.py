@@ -3,7 +3,7 @@
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,8 +17,8 @@ from replicasim._runtime.control.worker import Worker
 from replicasim._runtime.execute import recorder
 from replicasim._runtime.execute.replica import group_keys
 from replicasim._runtime.execute.report import Report
+from replicasim._runtime.host.streams import HostStaging
 from replicasim._support import script_context
-from replicasim._support.arrays import Array
 
 Reports = list[Report | None]
 
@@ -115,11 +115,10 @@ class Controller:
             self._hand_over_timings(loaded, rows[0][0], results)
         return results
 
-    def run(
-        self, loaded: Loaded, inboxes: Array, outboxes: Array, check: Callable[[Array], None]
-    ) -> Reports:
-        """One run, with a row of each mailbox for each replica, once `check` passes the inboxes."""
-        check(inboxes)
+    def run(self, loaded: Loaded, staging: HostStaging) -> Reports:
+        """Send each replica its inputs, run it once, and receive its outputs."""
+        staging.check_equal(staging.equal_inputs())
+        inboxes, outboxes = staging.inboxes, staging.outboxes
         reports: Reports = []
         with self._commanding(loaded) as channels:
             for rank, channel in enumerate(channels, self._first_remote):

@@ -10,9 +10,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from hashlib import sha256
 from typing import Any, TypeVar
-
-import numpy as np
 
 from replicasim._program.digests import Digests
 from replicasim._program.fingerprint import Line, digest, first_difference, outline
@@ -33,6 +32,7 @@ from replicasim._runtime.control.pending_commands import (
     has_rivals,
 )
 from replicasim._runtime.execute.report import warn_user
+from replicasim._runtime.host.streams import HostStaging
 from replicasim._runtime.launch.abort import INTERRUPTED, abort
 from replicasim._runtime.launch.job import Job
 from replicasim._support.arrays import Array
@@ -109,27 +109,33 @@ class SpmdController(Controller):
             data=arguments,
         )
 
-    def run(
-        self, loaded: Loaded, inboxes: Array, outboxes: Array, check: Callable[[Array], None]
-    ) -> Reports:
-        replicas = loaded.program.replicas
-        # With popdist, each rank has the mailboxes of its own replica only.
-        own_only = len(inboxes) < replicas
+    def run(self, loaded: Loaded, staging: HostStaging) -> Reports:
+        if len(staging.inboxes) < loaded.program.replicas:
+            return self._run_with_popdist(loaded, staging)
 
-        def lead(rows: list[Array]) -> tuple[Array, Reports]:
-            results = np.empty((replicas, outboxes.shape[1]), np.uint8)
-            inputs = np.stack(rows) if own_only else inboxes
-            return results, self._job.controller.run(loaded, inputs, results, check)
+        def lead(_: object) -> tuple[Array, Reports]:
+            return staging.outboxes, self._job.controller.run(loaded, staging)
 
-        results, reports = self._together(
-            "step",
-            loaded.handle,
-            lead,
-            subject="with popdist" if own_only else "without popdist",
-            payload=inboxes[0] if own_only else None,
-            data=None if own_only else inboxes,
+        outboxes, reports = self._together(
+            "step", loaded.handle, lead, subject="without popdist", data=staging.inboxes
         )
-        outboxes[:] = results[self._job.rank] if own_only else results
+        staging.outboxes[:] = outboxes
+        return reports
+
+    def _run_with_popdist(self, loaded: Loaded, staging: HostStaging) -> Reports:
+        """Each rank feeds and reads its own replica. Rank 0 only tells them when to start."""
+
+        def lead(ranks: list[dict[str, bytes]]) -> Reports:
+            staging.check_equal({name: [rank[name] for rank in ranks] for name in ranks[0]})
+            return self._job.controller.command(loaded, "run", [["run"]] * len(ranks))
+
+        digests = {name: sha256(own).digest() for name, (own,) in staging.equal_inputs().items()}
+        replica = self._job.worker.replicas[loaded.handle]
+        replica.inbox[:] = staging.inboxes[0]
+        reports = self._together(
+            "step", loaded.handle, lead, subject="with popdist", payload=digests
+        )
+        staging.outboxes[0] = replica.outbox
         return reports
 
     def begin_tests(self, count: int) -> bool:

@@ -13,7 +13,7 @@ from replicasim._runtime.control.locks import lock_of
 from replicasim._runtime.execute.replica import BlockName, lasting_writes
 from replicasim._runtime.execute.report import Report, failure_in, warn_user
 from replicasim._runtime.host.damage import Damage
-from replicasim._runtime.host.streams import HostStreams, Post
+from replicasim._runtime.host.streams import HostStaging, HostStreams
 from replicasim._runtime.host.variables import HostVariables, set_host_copies
 from replicasim._runtime.launch import environment
 from replicasim._runtime.launch.start import controller_for
@@ -28,7 +28,7 @@ class Attachment:
         self, ir: Ir, program: Program, streams: HostStreams, variables: HostVariables
     ) -> None:
         self._ir, self._program, self._variables = ir, program, variables
-        self._post = Post(streams, program)
+        self._staging = HostStaging(streams, program)
         # Until its ranks hold a program, another thread could replace them with more.
         with lock_of(controller_for if program.replicas > 1 else self):
             self._controller = controller_for(program)
@@ -98,13 +98,10 @@ class Attachment:
         if damage := self._damaged():
             raise damage.error()
         self._controller.check_reachable()
-        post = self._post
-        post.pack(inputs)
+        self._staging.pack(inputs)
         self._unfinished = True
         try:
-            reports = self._controller.run(
-                self._loaded, post.inboxes, post.outboxes, post.check_promises
-            )
+            reports = self._controller.run(self._loaded, self._staging)
         except (ValueError, OutOfStepError):
             # Refused before any replica started.
             self._unfinished = False
@@ -113,7 +110,7 @@ class Attachment:
         self._mark(stale=True)
         self._finish(reports)
         instance = self._ir._instance
-        post.unpack(outputs, [reports[instance.rank]] if instance else reports)
+        self._staging.unpack(outputs, [reports[instance.rank]] if instance else reports)
         if self._program.options.verify and self._program.replicas > 1:
             self._variables.verify(self._command("checksums"), self._runs)
 

@@ -1,4 +1,4 @@
-"""Checking the arrays of a run, and moving them to and from the replicas' mailboxes."""
+"""Checking the arrays of a run, and moving them to and from the replicas' staging buffers."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -102,31 +102,37 @@ def _converted(array: Array, stream: Stream, downcast: bool) -> Array:
     )
 
 
-class Post:
-    """The host's copies of the mailboxes of the replicas that it feeds, a row for each."""
+class HostStaging:
+    """The host's copies of the staging buffers, with a row for each replica that it feeds."""
 
     def __init__(self, streams: HostStreams, program: Program) -> None:
         self._streams = streams
-        self._promises = [
+        self._declared_equal = [
             (slot.name, slot.equal_within) for slot in program.inputs if slot.equal_within
         ]
-        self._inbox = StreamStaging(program.inputs, program.host_transfers)
+        inbox = StreamStaging(program.inputs, program.host_transfers)
         outbox = StreamStaging(program.outputs, program.host_transfers)
-        self.inboxes = np.zeros((streams.replicas, self._inbox.nbytes), np.uint8)
+        self.inboxes = np.zeros((streams.replicas, inbox.nbytes), np.uint8)
         self.outboxes = np.zeros((streams.replicas, outbox.nbytes), np.uint8)
-        self._views = self._inbox.views(self.inboxes) | outbox.views(self.outboxes)
+        self._views = inbox.views(self.inboxes) | outbox.views(self.outboxes)
 
     def pack(self, inputs: Mapping[Stream, Array]) -> None:
         for stream, array in inputs.items():
             self._views[stream.tensor_id][...] = self._streams.slices(array, stream)
 
-    def check_promises(self, inboxes: Array) -> None:
-        """Check all replicas' data for the streams that were promised equal within groups."""
-        for name, grouping in self._promises:
-            data = self._inbox.views(inboxes)[name]
+    def equal_inputs(self) -> dict[str, list[bytes]]:
+        """Each row's bytes, for the streams that are declared equal within groups."""
+        return {
+            name: [row.tobytes() for row in self._views[name].swapaxes(0, 1)]
+            for name, _ in self._declared_equal
+        }
+
+    def check_equal(self, inputs: Mapping[str, Sequence[bytes]]) -> None:
+        """Check those streams, given every replica's bytes or a digest of them."""
+        for name, grouping in self._declared_equal:
+            data = inputs[name]
             for first, *others in grouping.groups:
-                expected = data[:, first].tobytes()
-                if differing := [r for r in others if data[:, r].tobytes() != expected]:
+                if differing := [r for r in others if data[r] != data[first]]:
                     raise ValueError(
                         f"Stream '{name}' is declared equal within its groups ({grouping}), but "
                         f"the data for {replica_list(differing)} differs from replica {first}'s."
