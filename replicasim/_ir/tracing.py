@@ -38,13 +38,13 @@ def trace(fn: Callable[..., Any], arguments: inspect.BoundArguments) -> None:
         parameter = arguments.signature.parameters[name]
         by_ref = _is_by_ref(parameter.annotation, names)
         if isinstance(value, Tensor | TensorSpec):
-            arguments.arguments[name] = _input_like(value, name, by_ref)
+            arguments.arguments[name] = input_like(value, name, by_ref)
         elif parameter.kind is parameter.VAR_KEYWORD:
             if _holds_tensors(name, value.values()):
-                arguments.arguments[name] = {k: _input_like(t, k, by_ref) for k, t in value.items()}
+                arguments.arguments[name] = {k: input_like(t, k, by_ref) for k, t in value.items()}
         elif isinstance(value, list | tuple) and _holds_tensors(name, value):
             arguments.arguments[name] = [
-                _input_like(t, f"{name}_{index}", by_ref) for index, t in enumerate(value)
+                input_like(t, f"{name}_{index}", by_ref) for index, t in enumerate(value)
             ]
 
     result = fn(*arguments.args, **arguments.kwargs)
@@ -62,7 +62,7 @@ def _body(fn: Callable[..., Any]) -> Callable[..., Any]:
     return fn.build if isinstance(fn, Module) else fn
 
 
-def _input_like(template: Tensor | TensorSpec, name: str, by_ref: bool) -> Tensor:
+def input_like(template: Tensor | TensorSpec, name: str, by_ref: bool = False) -> Tensor:
     return graph_input(template.shape, template.dtype, name, by_ref, template.meta_shape)
 
 

@@ -6,17 +6,14 @@ then dropped, and the stand-ins that are still read become inputs.
 
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Container, Iterable, MutableMapping, Sequence, Set
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 
 from replicasim._ir.context import context
 from replicasim._ir.graph import Graph
-from replicasim._ir.locations import ExecutionContext, Placement
+from replicasim._ir.locations import ExecutionContext
 from replicasim._ir.node import Node, op_error
 from replicasim._ir.tensor import Tensor
-from replicasim._ir.variables import Constant
-from replicasim._support.source import Source
 from replicasim.errors import ProgramError
 from replicasim.ops._control.call_sites import extend_calls
 from replicasim.ops._control.graph_ops import Conditional, GraphCall, Invocation, Repeat
@@ -25,9 +22,9 @@ from replicasim.ops._transfers.remote import RemoteTransfer
 from replicasim.ops._transfers.utility import PrintTensor
 from replicasim.transforms._grad_info import Gaps, GradGraphInfo
 from replicasim.transforms._gradients import conformed, copied, summed
-from replicasim.transforms._pure_copy import pure_copy
+from replicasim.transforms._rewrite import Copier, credited_to, discard, prune
 from replicasim.transforms._through_graphs import Gradients, through_call, through_conditional
-from replicasim.transforms._through_loops import Stash, needed_by_loop, through_loop
+from replicasim.transforms._through_loops import Stash, needed_by_loop, pure_copy, through_loop
 
 
 class Differentiator:
@@ -67,7 +64,7 @@ class Differentiator:
                     provided, required, missing
                 )
             except Exception:
-                _discard(graph)
+                discard(graph)
                 raise
         return self.infos[forward]
 
@@ -89,7 +86,7 @@ class Differentiator:
             return inner.differentiate(copy, *needed_by_loop(loop, copy, varying, gradients))
         except ProgramError:
             for graph in list(graphs.values())[before:]:
-                _discard(graph)
+                discard(graph)
             raise
 
 
@@ -101,7 +98,7 @@ class _Backward:
         self.varying: set[Tensor] = set()
         # By forward tensor: the contributions to its gradient, and its twin in the gradient graph.
         self.parts: dict[Tensor, list[Tensor]] = defaultdict(list)
-        self.stand_ins: dict[Tensor, Tensor] = {}
+        self.stand_ins = Copier(graph, constants=False)
         # What tensors of the gradient graph are to be called, once it is known which remain.
         self.names: dict[Tensor, str] = {}
 
@@ -111,28 +108,31 @@ class _Backward:
         required: Sequence[Tensor],
         missing: Callable[[Tensor], Exception] | None,
     ) -> GradGraphInfo:
-        seeds = {self._twin(t, _gradient_name(t)): t for t in provided}
+        seeds = {Copier(self.graph, constants=False)[t]: t for t in provided}
         for seed, t in seeds.items():
+            self.names[seed] = _gradient_name(t)
             self.parts[t].append(seed)
         self._propagate(required)
+        self.names |= {stand_in: t.name for t, stand_in in self.stand_ins.items()}
 
         if missing and (unreached := [t for t in required if t not in self.parts]):
             raise missing(unreached[0])
         required = [t for t in required if t in self.parts]
         self.graph._outputs = [self._output(t) for t in required]
 
-        live = _prune(self.graph)
-        read = {t for t, stand_in in self.stand_ins.items() if stand_in in live}
+        live = prune(self.graph)
         known = {*self.forward._inputs, *self.forward._outputs}
         # Both branches of a conditional must keep the same outputs, so a branch saves nothing.
         if any(isinstance(node.op, Conditional) for _, node in self.forward._callers):
-            read = self._recompute(read, known)
+            self._recompute(known)
+            live = prune(self.graph)
+        read = (t for t, stand_in in self.stand_ins.items() if stand_in in live)
         saved = sorted(read, key=lambda t: t.id)
         self.forward._outputs += [t for t in saved if t not in known]
         extend_calls(self.forward)
 
         seeds = {seed: t for seed, t in seeds.items() if missing or seed in live}
-        self.graph._inputs = [*seeds, *map(self._stand_in, saved)]
+        self.graph._inputs = [*seeds, *(self.stand_ins[t] for t in saved)]
         self._name_tensors()
         return GradGraphInfo._create(
             self.graph, self.forward, seeds.values(), saved, required, self.gaps
@@ -150,7 +150,7 @@ class _Backward:
             if not any(t in self.parts for t in node.outputs):
                 continue
             gradients = [self._total(t) if t in self.parts else None for t in node.outputs]
-            with _credited_to(node.source, node.placement):
+            with credited_to(node.source, node.placement):
                 for t, g in zip(node.inputs, self._apply_rule(node, gradients), strict=False):
                     if g is None or t not in varying:
                         continue
@@ -161,8 +161,8 @@ class _Backward:
 
     def _apply_rule(self, node: Node, gradients: Gradients) -> Gradients:
         op = node.op
-        results = [self._stand_in(t) for t in node.outputs]
-        inputs = [self._stand_in(t) for t in node.inputs]
+        results = [self.stand_ins[t] for t in node.outputs]
+        inputs = [self.stand_ins[t] for t in node.inputs]
         if isinstance(op, GraphCall):
             return through_call(self.callees[op.graph], gradients, results, inputs)
         if isinstance(op, Conditional):
@@ -193,10 +193,10 @@ class _Backward:
             every = frozenset(range(len(loop.inputs)))
             self.gaps[loop] = every, f"its body has none.\n  {cause}"
             return []
-        return through_loop(self.forward, loop, info, gradients, self._stand_in)
+        return through_loop(self.forward, loop, info, gradients, self.stand_ins)
 
     def _total(self, t: Tensor) -> Tensor:
-        with _credited_to(t._source, t._placement):
+        with credited_to(t._source, t._placement):
             total = summed(self.parts[t], t.spec)
         self.parts[t] = [total]
         self.names.setdefault(total, _gradient_name(t))
@@ -206,48 +206,30 @@ class _Backward:
         """The gradient of `t` under its own name, though it may equal another tensor's."""
         total = self._total(t)
         if self.names[total] != _gradient_name(t):
-            with _credited_to(t._source, t._placement):
+            with credited_to(t._source, t._placement):
                 self.parts[t] = [copied(total)]
         return self._total(t)
 
-    def _twin(self, t: Tensor, name: str) -> Tensor:
-        twin = Tensor._create(self.graph, name, t.spec, t._source, t._placement)
-        self.names[twin] = name
-        return twin
-
-    def _stand_in(self, t: Tensor) -> Tensor:
-        if t not in self.stand_ins:
-            self.stand_ins[t] = self._twin(t, t.name)
-        return self.stand_ins[t]
-
-    def _recompute(self, read: set[Tensor], known: set[Tensor]) -> set[Tensor]:
-        """Open with the forward ops that make the `read` tensors. Returns the known ones used."""
-        needed, nodes = set(read), []
-        for node in reversed(self.forward._nodes):
-            if any(t in needed and t not in known for t in node.outputs):
-                _check_repeatable(node, self.forward)
-                needed.update(node.inputs)
-                nodes.append(node)
-
-        constants: dict[Tensor, Tensor] = {}
-        for t in self.forward._tensors.values():
-            if isinstance(t, Constant) and t in needed and t not in known:
-                twin = Constant._create(self.graph, t.name, t.spec, t._source, t._placement)
-                twin._data, self.names[twin] = t._data, t.name
-                constants[self._stand_in(t)] = twin
-
-        gradient_nodes, self.graph._nodes = self.graph._nodes, []
-        for node in reversed(nodes):
-            outputs = [
-                self._twin(t, t.name) if t in known else self._stand_in(t) for t in node.outputs
-            ]
-            inputs = [self._stand_in(t) for t in node.inputs]
-            op = replace(node.op, print_self=False) if isinstance(node.op, PrintTensor) else node.op
-            self.graph._append(replace(node, op=op, inputs=inputs, outputs=outputs))
-        self.graph._nodes += gradient_nodes
-        for node in self.graph._nodes:
-            node.inputs = [constants.get(t, t) for t in node.inputs]
-        return needed & known
+    def _recompute(self, known: Container[Tensor]) -> None:
+        """Have the graph read only `known` forward tensors, and make others as they are needed."""
+        makers = {t: i for i, node in enumerate(self.forward._nodes) for t in node.outputs}
+        again = Copier(self.graph)
+        again.update({t: self.stand_ins[t] for t in self.forward.tensors if t in known})
+        originals = {stand_in: t for t, stand_in in self.stand_ins.items()}
+        nodes, self.graph._nodes = self.graph._nodes, []
+        for node in nodes:
+            wanted, steps = [originals[t] for t in node.inputs if t in originals], set()
+            for t in wanted:
+                if t not in again and t in makers and makers[t] not in steps:
+                    steps.add(makers[t])
+                    wanted += self.forward._nodes[makers[t]].inputs
+            for maker in (self.forward._nodes[position] for position in sorted(steps)):
+                _check_repeatable(maker, self.forward)
+                silent = isinstance(op := maker.op, PrintTensor)
+                again.add(maker, op=replace(op, print_self=False) if silent else op)
+            node.inputs = [again[originals[t]] if t in originals else t for t in node.inputs]
+            self.graph._nodes.append(node)
+        self.names |= {twin: t.name for t, twin in again.items()}
 
     def _name_tensors(self) -> None:
         graph = self.graph
@@ -264,30 +246,8 @@ def _gradient_name(t: Tensor) -> str:
     return f"Gradient___{t.name}"
 
 
-def _credited_to(source: Source, placement: Placement | None) -> AbstractContextManager[None]:
-    return context._changed(_derived_from=source, _placement=placement or Placement())
-
-
-def _prune(graph: Graph) -> set[Tensor]:
-    """Drop the nodes that no output needs. Returns the tensors that are still read."""
-    live, kept = set(graph._outputs), []
-    for node in reversed(graph._nodes):
-        if not live.isdisjoint(node.outputs) or (node.modifies and node.inputs[0] in live):
-            live.update(node.inputs)
-            kept.append(node)
-    _keep_nodes(graph, kept[::-1])
-    return live
-
-
-def _keep_nodes(graph: Graph, nodes: list[Node]) -> None:
-    dropped = set(graph._nodes).difference(nodes)
-    for callee in graph.called_graphs:
-        callee._callers = [site for site in callee._callers if site[1] not in dropped]
-    graph._nodes = nodes
-
-
 def _check_repeatable(node: Node, branch: Graph) -> None:
-    nodes, seen = [node], set()
+    nodes, seen = [node], set[Graph]()
     for inner in nodes:
         if isinstance(inner.op, Transfer | RemoteTransfer):
             raise ProgramError.at(
@@ -295,15 +255,8 @@ def _check_repeatable(node: Node, branch: Graph) -> None:
                 f"{inner.op.label} again. Move it out of the conditional.",
                 inner.source,
             )
-        for graph in inner.op.graphs:
-            if graph not in seen:
-                seen.add(graph)
-                nodes += graph._nodes
-
-
-def _discard(graph: Graph) -> None:
-    _keep_nodes(graph, [])
-    del graph.ir._graphs[graph.name]
+        nodes += (n for graph in inner.op.graphs if graph not in seen for n in graph._nodes)
+        seen.update(inner.op.graphs)
 
 
 def _callees_deepest_first(graph: Graph, done: Container[Graph], with_loops: bool) -> list[Graph]:

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from replicasim import ops
-from replicasim._ir.graph import Graph, graph_input, graph_output
+from replicasim._ir.graph import Graph, graph_output
 from replicasim._ir.tensor import Tensor
+from replicasim._ir.tracing import input_like
 from replicasim.transforms._grad_info import ExpectedConnectionType, GradGraphInfo, boundary
 from replicasim.transforms._gradients import conformed, summed
 
@@ -83,8 +84,7 @@ def through_conditional(
 
 
 def _pass_in(t: Tensor, passed: dict[Tensor, Tensor]) -> Tensor:
-    parameter = graph_input(t.shape, t.dtype, t.name, meta_shape=t.meta_shape)
-    passed[parameter] = t
+    passed[parameter := input_like(t, t.name)] = t
     return parameter
 
 

@@ -4,20 +4,25 @@ The forward loop stashes what each iteration's gradient reads, and a second loop
 in reverse. Nothing is computed twice, so a body may read streams and call collectives.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Container, Iterable, Mapping, Sequence, Set
+from dataclasses import replace
+from functools import partial
 
 from replicasim import dtypes, ops
 from replicasim._ir.context import context
-from replicasim._ir.graph import Graph, graph_input
+from replicasim._ir.graph import Graph
 from replicasim._ir.node import Node, apply_in_place
+from replicasim._ir.op import Op
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
+from replicasim._ir.tracing import input_like
 from replicasim._ir.variables import Constant, constant
-from replicasim.ops._control.graph_ops import Repeat
+from replicasim.ops._control.graph_ops import Conditional, GraphCall, Repeat
 from replicasim.ops._indexing.dynamic import DynamicUpdate
 from replicasim.ops._indexing.shape import reshaped
 from replicasim.transforms._grad_info import ExpectedConnectionType, GradGraphInfo, boundary
 from replicasim.transforms._gradients import conformed, summed
+from replicasim.transforms._rewrite import Copier, keep_nodes, rewrite
 from replicasim.transforms._through_graphs import Gradients, through_graph
 
 _COUNTER = TensorSpec((), dtypes.int32)
@@ -25,6 +30,55 @@ _COUNTER = TensorSpec((), dtypes.int32)
 
 class Stash(DynamicUpdate):
     """Fills a row in place. Nothing reads the stash as it was, so this can be differentiated."""
+
+
+def pure_copy(graph: Graph, keep: Container[Graph]) -> Graph:
+    """A copy of `graph` and its callees, but for those in `keep` and the bodies of loops.
+
+    In-place ops make new tensors instead, where that is sure to mean the same. Changes to a
+    graph's inputs then stay in that graph, so no input may be by reference.
+    """
+    copies: dict[Graph, Graph] = {}
+    pending = []
+    # An in-place result's first name, whose twin is from then on the latest result.
+    owners: dict[Tensor, Tensor] = {}
+
+    def copy_of(original: Graph) -> Graph:
+        if original not in keep and original not in copies:
+            copies[original] = original.ir.create_empty_graph(f"{original.name}_copy")
+            pending.append(original)
+        return copies.get(original, original)
+
+    def rule(can_be_pure: bool, twins: Copier, node: Node) -> None:
+        op, rewritten = node.op, can_be_pure and node.modifies
+        if isinstance(op, GraphCall):
+            op = replace(op, graph=copy_of(op.graph))
+        elif isinstance(op, Conditional):
+            op = Conditional(*map(copy_of, op.graphs))
+        node = replace(node, op=op, inputs=[owners.get(t, t) for t in node.inputs])
+        twins.add(node, in_place=node.in_place and not rewritten)
+        # A constant stays as it was: the op writes to a copy.
+        if rewritten and not isinstance(owner := node.inputs[0], Constant):
+            owners[node.outputs[0]], twins[owner] = owner, twins[node.outputs[0]]
+
+    copy_of(graph)
+    for original in pending:
+        twins = rewrite(original, copies[original], partial(rule, _can_be_pure(original)))
+        copies[original]._outputs = [twins[owners.get(t, t)] for t in original._outputs]
+    return copies[graph]
+
+
+def _can_be_pure(graph: Graph) -> bool:
+    """Whether every in-place op is an ordinary one with a gradient, and no view shows its write."""
+    views = (node for node in graph._nodes if node.in_place and not node.modifies)
+    viewed = {t for node in views for t in (*node.inputs, *node.outputs)}
+    return all(
+        type(node.op).grad is not Op.grad
+        and node.inputs[0].spec == node.outputs[0].spec
+        and viewed.isdisjoint([node.inputs[0], node.outputs[0]])
+        for node in graph._nodes
+        if node.modifies
+    )
 
 
 def needed_by_loop(
@@ -66,7 +120,7 @@ def through_loop(
     loop: Node,
     info: GradGraphInfo,
     gradients: Gradients,
-    stand_in: Callable[[Tensor], Tensor],
+    stand_ins: Copier,
 ) -> Gradients:
     """The gradients of the inputs of a loop in `forward`, given `info` for one iteration."""
     assert isinstance(loop.op, Repeat)
@@ -86,9 +140,9 @@ def through_loop(
         if t in reached or seeds[position] is not None
     }
     with forward.ir.create_empty_graph("repeat_gradient") as step:
-        state = {position: _input(spec, "gradient") for position, spec in flowing.items()}
-        index = _input(_COUNTER, "iteration") - 1
-        values = {t: _input(source.spec, source.name) for t, source in sources.items()}
+        state = {position: input_like(spec, "gradient") for position, spec in flowing.items()}
+        index = input_like(_COUNTER, "iteration") - 1
+        values = {t: input_like(source.spec, source.name) for t, source in sources.items()}
         for t in saved:
             if t in stashes:
                 row = ops.dynamic_slice(values[t], index, [0], [1], no_overlap=True)
@@ -105,7 +159,7 @@ def through_loop(
         summed([], spec) if (g := seeds[position]) is None else conformed(g, spec)
         for position, spec in flowing.items()
     ]
-    totals = ops.repeat(step, count, initial, count, map(stand_in, sources.values()))
+    totals = ops.repeat(step, count, initial, count, [stand_ins[t] for t in sources.values()])
     by_position = dict(zip(flowing, totals, strict=False))
     return [by_position[p] if t in reached else None for p, t in enumerate(body._inputs)]
 
@@ -116,10 +170,10 @@ def _stash(forward: Graph, loop: Node, body: Graph, tensors: Sequence[Tensor]) -
     count, carried = loop.op.count, len(loop.outputs)
     specs = [TensorSpec((count, *t.shape), t.dtype) for t in tensors]
     with forward.ir.create_empty_graph("repeat_with_stashes") as step:
-        state = [_input(t.spec, t.name) for t in body._inputs[:carried]]
-        index = _input(_COUNTER, "iteration")
-        stashes = [_input(spec, "stash") for spec in specs]
-        arguments = state + [_input(t.spec, t.name) for t in body._inputs[carried:]]
+        state = [input_like(t.spec, t.name) for t in body._inputs[:carried]]
+        index = input_like(_COUNTER, "iteration")
+        stashes = [input_like(spec, "stash") for spec in specs]
+        arguments = state + [input_like(t.spec, t.name) for t in body._inputs[carried:]]
         results = ops.call(body, arguments)
         values = boundary(body, arguments, results)
         step._outputs += [*results[:carried], index + 1]
@@ -128,24 +182,16 @@ def _stash(forward: Graph, loop: Node, body: Graph, tensors: Sequence[Tensor]) -
                 filled = apply_in_place(Stash((0,), (1,)), stash=stash, index=index, row=values[t])
             step._outputs.append(filled)
 
-    end = len(forward._nodes)
+    before, position = list(forward._nodes), forward._nodes.index(loop)
     with context._changed(_graphs=[forward], _execution=loop.execution):
         empty = []
         for spec, t in zip(specs, tensors, strict=True):
             with context._changed(_placement=t._placement or loop.placement):
                 empty.append(ops.init(spec.shape, spec.dtype, f"{t.name}_stash"))
-        ops.repeat(step, count, loop.inputs[:carried], 0, empty, loop.inputs[carried:])
-    added = forward._nodes[end:]
-    outputs = added[-1].outputs
+        outputs = ops.repeat(step, count, loop.inputs[:carried], 0, empty, loop.inputs[carried:])
+    added = forward._nodes[len(before) :]
     for t in outputs[:carried]:
         del forward._tensors[t.name]
-    outputs[:carried] = loop.outputs
-    position = forward._nodes.index(loop)
-    del forward._nodes[end:]
-    forward._nodes[position : position + 1] = added
-    loop.op.graph._callers.remove((forward, loop))
+    added[-1].outputs[:carried] = loop.outputs
+    keep_nodes(forward, [*before[:position], *added, *before[position + 1 :]])
     return outputs[carried + 1 :]
-
-
-def _input(spec: TensorSpec, name: str) -> Tensor:
-    return graph_input(spec.shape, spec.dtype, name, meta_shape=spec.meta_shape)
