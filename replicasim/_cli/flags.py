@@ -60,6 +60,12 @@ compile_flags = stacked(
         f"[default: {byte_size(_DEFAULTS.merge_limit)}]",
     ),
     click.option(
+        "--merge-memory",
+        type=Size(),
+        help="The most that merging may add to peak memory.  "
+        "[default: a quarter of it, and at least 1 MiB]",
+    ),
+    click.option(
         "--contiguate/--no-contiguate",
         default=None,
         help="Move collectives next to each other.  [default: when merging]",

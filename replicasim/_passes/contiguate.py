@@ -6,7 +6,9 @@ collectives go only when nothing else can.
 """
 
 import heapq
+from bisect import bisect
 from collections.abc import Hashable, Iterator
+from itertools import accumulate
 
 from replicasim._analysis.dependencies import Footprint, dependencies
 from replicasim._passes.merge import merge_class
@@ -14,17 +16,35 @@ from replicasim._program.options import Options
 from replicasim._program.program import Block, Program, Step
 
 
-def contiguate(program: Program) -> Program:
+def contiguate(program: Program, early: bool) -> Program:
+    """With `early`, every step that can runs before the next collectives; else only those needed.
+
+    Either may take less memory: an early step may free its inputs, or its result may have to wait.
+    """
     known: dict[Step, Footprint] = {}
 
     def reordered(block: Block) -> Iterator[Step]:
-        order = _order(block, dependencies(block, known), program.options)
+        before = dependencies(block, known)
+        stages, batches = _stages(block, before, program.options)
+        in_batches = {position for batch in batches for position in batch}
+        if not early:
+            starts = list(accumulate((batch[0] for batch in batches), max))
+            needed = [len(batches)] * len(block)
+            for at in reversed(range(len(block))):
+                if at not in in_batches:
+                    stages[at] = min(needed[at], max(stages[at], bisect(starts, at)))
+                for earlier in before[at]:
+                    needed[earlier] = min(needed[earlier], stages[at])
+        order = sorted(range(len(block)), key=lambda at: (stages[at], at in in_batches))
         return (block[position].with_blocks(reordered) for position in order)
 
     return program.with_blocks(reordered)
 
 
-def _order(block: Block, before: list[set[int]], options: Options) -> Iterator[int]:
+def _stages(
+    block: Block, before: list[set[int]], options: Options
+) -> tuple[list[int], list[list[int]]]:
+    """For each step, how many batches of collectives it must follow; and those batches."""
     classes = [merge_class(step, options) for step in block]
     after: list[list[int]] = [[] for _ in block]
     # The longest chain of collectives that starts at each step.
@@ -37,32 +57,37 @@ def _order(block: Block, before: list[set[int]], options: Options) -> Iterator[i
 
     ready: list[int] = []
     held: dict[Hashable, list[int]] = {}
-    # The held collectives, longest chain first, then earliest. Those let go are dropped lazily.
-    urgent: list[tuple[int, int]] = []
+    # The held collectives, by bucket, longest chain and place. Those let go are dropped lazily.
+    urgent: list[tuple[int, int, int]] = []
     let_go: set[int] = set()
 
     def release(position: int) -> None:
         step_class = classes[position]
         if step_class is None:
-            heapq.heappush(ready, position)
+            ready.append(position)
         else:
             held.setdefault(step_class, []).append(position)
-            heapq.heappush(urgent, (-chain[position], position))
+            heapq.heappush(urgent, (block[position].bucket, -chain[position], position))
 
+    stages = [0] * len(block)
+    batches: list[list[int]] = []
     waiting = [len(earlier) for earlier in before]
     for position, count in enumerate(waiting):
         if count == 0:
             release(position)
     while ready or held:
+        stage = len(batches)
         if ready:
-            batch = [heapq.heappop(ready)]
+            batch = [ready.pop()]
+        elif (chosen := heapq.heappop(urgent)[-1]) in let_go:
+            continue
         else:
-            _, chosen = heapq.heappop(urgent)
-            batch = [] if chosen in let_go else sorted(held.pop(classes[chosen]))
+            batches.append(batch := sorted(held.pop(classes[chosen])))
             let_go.update(batch)
         for position in batch:
-            yield position
+            stages[position] = stage
             for later in after[position]:
                 waiting[later] -= 1
                 if waiting[later] == 0:
                     release(later)
+    return stages, batches

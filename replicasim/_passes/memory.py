@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from replicasim._analysis.lifetimes import Timeline
 from replicasim._ir.spec import TensorSpec
-from replicasim._program.program import Memory, Program, Step
+from replicasim._program.program import Memory, Program, Step, walk
 from replicasim._program.storage import Buffer, Lifetime, View
-from replicasim.ops.collectives._exchange import Exchange
+from replicasim.ops.collectives._exchange import Exchange, Placed
 
 _ALIGNMENT = 64
 
@@ -51,6 +51,23 @@ def plan_memory(program: Program) -> Program:
             offsets[buffer] = arena.allocate(_aligned_size(buffer))
     offsets |= {buffer: offsets[owner] + offset for buffer, (owner, offset) in nested.items()}
     return replace(program, memory=Memory(offsets, persistent, arena.size))
+
+
+def peak_bytes(planned: Program) -> int:
+    """The memory that a replica works in. Remote buffers lie outside it."""
+    memory = planned.memory
+    remote = sum(_aligned_size(b) for b in memory.offsets if b.lifetime is Lifetime.REMOTE)
+    scratch = max((_scratch(planned, s) for s in walk(planned.steps) if s.grouping), default=0)
+    return memory.persistent_bytes - remote + memory.temporary_bytes + scratch
+
+
+def _scratch(program: Program, step: Step) -> int:
+    assert isinstance(step.op, Exchange)
+    members, staged = step.op.members, step.staging is not None
+    sides = [[Placed(view.spec, staged) for view in side] for side in (step.outputs, step.inputs)]
+    cost = members[0].cost_together(members, sides[0], sides[1], program.options.reproducible)
+    strided = (view for view in step.outputs + step.inputs if not view.window.is_dense)
+    return int(cost.scratch) + sum(view.spec.nbytes for view in strided)
 
 
 def _with_staging(step: Step, timeline: Timeline, nested: Nesting) -> Step:

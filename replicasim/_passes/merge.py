@@ -16,7 +16,7 @@ def merge_class(step: Step, options: Options) -> Hashable:
     names = (step.inputs[0].name, step.outputs[0].name)
     if options.merge_only is not None and not any(name in options.merge_only for name in names):
         return None
-    return op.merge_key, step.inputs[0].spec.dtype
+    return op.merge_key, step.inputs[0].spec.dtype, step.bucket
 
 
 def whole_bytes(step: Step) -> int:
@@ -62,4 +62,5 @@ def _as_one(run: list[Step]) -> Step:
         tuple(step.outputs[0] for step in run),
         run[0].source,
         merged=tuple(run),
+        bucket=run[0].bucket,
     )

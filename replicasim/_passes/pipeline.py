@@ -6,12 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from replicasim._ir.ir import Ir
-from replicasim._passes.contiguate import contiguate
+from replicasim._passes.buckets import merge_within_memory
 from replicasim._passes.copies import remove_copies
 from replicasim._passes.inline.inliner import inline
 from replicasim._passes.mean_folding import fold_means
-from replicasim._passes.memory import plan_memory
-from replicasim._passes.merge import merge
 from replicasim._passes.prune import prune
 from replicasim._passes.sharding import assign_reorders
 from replicasim._program.bundle import Bundle
@@ -37,12 +35,8 @@ def compile_ir(ir: Ir, options: Options) -> Compiled:
         raise RuntimeError("The Ir has no ops. Add some inside `with ir.main_graph:`.")
     with collector_paused():
         written, bundle = assign_reorders(ir, inline(ir, options))
-        program = unmerged = fold_means(remove_copies(prune(written.program)))
-        if options._contiguates:
-            program = contiguate(program)
-        if options.merge:
-            program = merge(program)
-        return Compiled(written, unmerged, plan_memory(program), bundle)
+        unmerged = fold_means(remove_copies(prune(written.program)))
+        return Compiled(written, unmerged, merge_within_memory(unmerged), bundle)
 
 
 @contextmanager

@@ -21,6 +21,8 @@ class Options:
     merge_kinds: Collection[str] = MERGE_KINDS
     # The most bytes of whole tensors in one merged call.
     merge_limit: int = 64 * 2**20
+    # The most bytes that merging may add to peak memory. None is a quarter of it, or 1 MiB if more.
+    merge_memory: int | None = None
     # Move and merge only the collectives whose input or result is one of these tensors, or names.
     merge_only: Collection[Tensor | str] | None = None
     # Move matching collectives next to each other. None does so whenever they can then merge.
@@ -53,6 +55,9 @@ class Options:
 
         if not isinstance(self.merge_limit, Integral) or self.merge_limit < 0:
             raise ValueError(f"merge_limit must be a number of bytes, not {self.merge_limit!r}.")
+        memory = self.merge_memory
+        if memory is not None and (not isinstance(memory, Integral) or memory < 0):
+            raise ValueError(f"merge_memory must be a number of bytes or None, not {memory!r}.")
         if not (isinstance(self.timeout, Real) and self.timeout > 0):
             raise ValueError(f"timeout must be a positive number of seconds, not {self.timeout!r}.")
         if self.schedule not in ("free", "serial"):

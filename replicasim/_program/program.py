@@ -43,6 +43,8 @@ class Step:
     blocks: tuple[Block, ...] = ()
     # The steps that a merged collective stands for.
     merged: tuple[Step, ...] = ()
+    # To save memory, collectives of different buckets do not merge.
+    bucket: int = 0
     # A collective's MPI buffer, when some of its operands are placed inside it.
     staging: View | None = None
 

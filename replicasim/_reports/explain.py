@@ -105,6 +105,10 @@ def _obstacle(
     if size > options.merge_limit:
         limit = byte_size(options.merge_limit)
         return f"together they are {byte_size(size)}, over the merge limit of {limit}"
+    could_meet = options._contiguates or later == earlier + 1
+    if could_meet and block[earlier].bucket != block[later].bucket:
+        allowed = byte_size(options.merge_memory or 0)
+        return f"merging more would raise peak memory by over {allowed} (merge_memory)"
     if options._contiguates:
         return "it had to wait for a collective that runs between them"
     between = block[earlier + 1]

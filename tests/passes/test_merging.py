@@ -174,6 +174,8 @@ def test_a_gather_counts_its_result_against_the_limit():
         ({"merge_kinds": ["broadcast"]}, "no 'broadcast'.*all-reduce"),
         ({"merge_limit": -1}, "number of bytes"),
         ({"merge_limit": "1MB"}, "number of bytes"),
+        ({"merge_memory": -1}, "merge_memory must be a number of bytes"),
+        ({"merge_memory": 0.25}, "merge_memory must be a number of bytes"),
     ],
 )
 def test_bad_options(options, message):

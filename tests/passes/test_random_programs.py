@@ -18,6 +18,7 @@ SETTINGS = {
     "unmerged": {"merge": False},
     "serial": {"schedule": "serial"},
     "small limit": {"merge_limit": 48},
+    "little memory": {"merge_memory": 64},
 }
 SEEDS = {1: range(60), 2: range(60, 75), 3: range(75, 90), 4: range(90, 105), 6: range(105, 115)}
 
