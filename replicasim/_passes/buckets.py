@@ -5,7 +5,7 @@ recomputation save. The collectives are then cut into buckets, in the order writ
 of one bucket move and merge. The memory planner is the only judge of what fits.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -62,6 +62,7 @@ class _Boundary(Op):
 def _in_buckets(program: Program, share: int | None) -> Program:
     """Number the buckets, each of which may add `share` bytes. With None, nothing shares one."""
     timeline = Timeline(program.steps)
+    measured: dict[Hashable, int] = {}
 
     def growth(part: Block, start: int, end: int) -> int:
         """What merging adds to the peak of the steps from `start` to `end` on the timeline."""
@@ -71,14 +72,16 @@ def _in_buckets(program: Program, share: int | None) -> Program:
         leaving = tuple(b.whole() for b in held if timeline.last[b] > end)
         source = part[0].source
         run = Step(_Boundary(), (), entering, source), *part, Step(_Boundary(), leaving, (), source)
-        alone = replace(program, push=(), run=run, fetch=(), variables=())
-        merged = _merged(alone)
-        if merged.run == run:
-            return 0
-        # A call's buffer is held from its first member's producer, which may lie before the part.
-        sizes = ([*map(whole_bytes, step.merged)] for step in merged.run if step.merged)
-        staged = max((sum(members) - min(members) for members in sizes), default=0)
-        return max(staged, peak_bytes(plan_memory(merged)) - peak_bytes(plan_memory(alone)))
+        # Layers repeat. Parts that only look alike do no harm, since the whole is checked.
+        numbers = {buffer: number for number, buffer in enumerate(used)}
+        outline = tuple(
+            (step.op.label, step.grouping, numbers[view.buffer], view.buffer.spec.nbytes)
+            for step in walk(run)
+            for view in step.inputs + step.outputs
+        )
+        if outline not in measured:
+            measured[outline] = _growth(replace(program, push=(), run=run, fetch=(), variables=()))
+        return measured[outline]
 
     def numbered(block: Block) -> Iterator[Step]:
         steps = [step.with_blocks(numbered) for step in block]
@@ -98,6 +101,16 @@ def _in_buckets(program: Program, share: int | None) -> Program:
         return iter(steps)
 
     return program.with_blocks(numbered)
+
+
+def _growth(part: Program) -> int:
+    merged = _merged(part)
+    if merged.run == part.run:
+        return 0
+    # A call's buffer is held from its first member's producer, which may lie before the part.
+    sizes = [[*map(whole_bytes, step.merged)] for step in merged.run if step.merged]
+    staged = max((sum(members) - min(members) for members in sizes), default=0)
+    return max(staged, peak_bytes(plan_memory(merged)) - peak_bytes(plan_memory(part)))
 
 
 def _most(fits: Callable[[int], bool], guess: int, limit: int) -> int:

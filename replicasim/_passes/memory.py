@@ -57,7 +57,12 @@ def peak_bytes(planned: Program) -> int:
     """The memory that a replica works in. Remote buffers lie outside it."""
     memory = planned.memory
     remote = sum(_aligned_size(b) for b in memory.offsets if b.lifetime is Lifetime.REMOTE)
-    scratch = max((_scratch(planned, s) for s in walk(planned.steps) if s.grouping), default=0)
+    distinct = {
+        (step.op, not step.staging, *((v.window, v.spec) for v in step.inputs + step.outputs)): step
+        for step in walk(planned.steps)
+        if step.grouping
+    }
+    scratch = max((_scratch(planned, step) for step in distinct.values()), default=0)
     return memory.persistent_bytes - remote + memory.temporary_bytes + scratch
 
 

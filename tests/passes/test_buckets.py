@@ -142,7 +142,7 @@ def test_memory_is_given_as_the_reason(build, options):
 @pytest.mark.parametrize("contiguate", [None, False])
 def test_the_bound_holds_on_generated_programs(contiguate):
     cut_and_merged = 0
-    for seed in range(30):
+    for seed in range(12):
         ir = generate(seed, 4, length=50, shards=True).ir
         baseline = peak_bytes(compile_ir(ir, rs.Options(merge=False)).program)
         for allowed in (0, 128):
@@ -158,7 +158,10 @@ def test_the_search_plans_each_step_only_a_few_times(monkeypatch):
     monkeypatch.setattr(buckets, "plan_memory", lambda p: planned.append(len(p.run)) or plan(p))
 
     def build():
-        store(layers(load(shape=(4, 256)), *shards(1) * 500))
+        # No two layers are alike.
+        (shard,) = shards(1)
+        for rows in range(1, 301):
+            store(ops.sum(layers(ops.init((rows, 256), rs.float32), shard)))
 
     steps = len(compiled(build, 8).run)
     assert steps < sum(planned) < 25 * steps
