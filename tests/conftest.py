@@ -9,11 +9,25 @@ import os
 import sys
 
 import pytest
+from hypothesis import HealthCheck, Phase, settings
 
 from replicasim._runtime.launch import environment, launcher, pytest_plugin
 
 # These run only when `-m` names them, as in `pytest -m hub`.
 ON_REQUEST = {"hub", "huge", "slurm"}
+
+# Ranks must all open the same sessions, which they might not while shrinking.
+_SHRINKING = [] if environment.launched() else [Phase.shrink]
+settings.register_profile(
+    "quick",
+    max_examples=25,
+    derandomize=True,
+    deadline=None,
+    phases=[Phase.explicit, Phase.generate, *_SHRINKING],
+    report_multiple_bugs=False,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("quick")
 
 
 def pytest_addoption(parser):

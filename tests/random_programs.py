@@ -1,379 +1,99 @@
-"""Seeded random programs, written to be awkward for a compiler.
+"""Generated programs, written to be awkward for a compiler.
 
-`generate(seed, replicas)` gives a `RandomProgram`. Every one is valid and has one defined result.
+Hypothesis draws a `Recipe`, which is plain data, and `recipe.build()` writes its program. Every one
+is valid and has one defined result. A failure shrinks to a few statements, and is printed as a
+recipe that can be pasted into a test.
 """
 
-import math
-import random
-from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import chain
 
-import numpy as np
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
 
-import replicasim as rs
-from replicasim import ops
-from replicasim.ops import collectives
-from replicasim.ops._control.graph_ops import Repeat
-from tests.random_shards import write_shards
+from tests.random_shards import DETOURS
+from tests.random_statements import Writer
 
-SHAPES = [(), (1,), (4,), (6,), (6,), (2, 2), (2, 3), (2, 3), (3, 2), (2, 1, 3), (3, 4), (0, 2)]
-DTYPES = [[rs.int32], [rs.int32], [rs.int32, rs.int8], [rs.float32], [rs.uint32, rs.float16]]
-REDUCTIONS = ["add"] * 14 + ["mean", "mul", "min", "max", "and", "or", "square_add"]
-# How often each method of the writer is chosen. The last three nest, and so need depth to spare.
-WEIGHTS = {
+# How often each method of the writer is chosen. Shrinking moves towards the first.
+STATEMENTS = {
+    "load": 2,
+    "store": 2,
+    "constant": 1,
     "arithmetic": 4,
     "update": 6,
     "scaled_add": 3,
     "view": 7,
     "join": 3,
-    "constant": 1,
-    "load": 1,
-    "store": 2,
     "remote": 2,
     "collective": 7,
-    "call": 2,
-    "loop": 2,
-    "branch": 2,
 }
-LARGEST = 48
+# These hold this many bodies of further statements.
+NESTING = {"call": 1, "loop": 1, "branch": 2}
+# Hypothesis also tries numbers of 100 or more that it finds in the imported modules. With these,
+# its examples would differ between ranks, and depend on which tests ran before.
+seeds = st.sampled_from(range(100))
 
 
 @dataclass
-class RandomProgram:
-    ir: rs.Ir
-    # The inputs of each of several runs.
-    runs: list = field(default_factory=list)
-    # How often the program uses each feature.
-    features: Counter = field(default_factory=Counter)
-    # Float results are defined to the bit only under the `reproducible` option.
-    has_floats: bool = False
+class Shards:
+    """The sharded part: a count of weights, and the detours that their gradients take."""
 
-
-def generate(seed, replicas, *, length=25, depth=2, branches=True, shards=False):
-    """A program of `length` statements in its main graph, nested at most `depth` deep."""
-    return _Writer(seed, replicas, depth, branches).write(length, shards)
+    seed: int
+    weights: int
+    detours: list[str]
 
 
 @dataclass
-class _Scope:
-    # For each tensor in reach, a number for each element, which its aliases share.
-    cells: dict
-    # The groupings that collectives may use here: inside a branch, those that agree on taking it.
-    groupings: list
-    depth: int
+class Recipe:
+    replicas: int
+    seed: int
+    # Each statement is (kind, seed, *bodies). Its seed decides its operands and other details.
+    body: list[tuple]
+    shards: Shards | None = None
+
+    def build(self):
+        return Writer(self.replicas, self.seed).write(self.body, self.shards)
 
 
-class _Writer:
-    def __init__(self, seed, replicas, depth, branches):
-        self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
-        self.replicas, self.ir = replicas, rs.Ir(replicas)
-        self.dtypes = self.random.choice(DTYPES)
-        self.weights = WEIGHTS | ({} if branches else {"branch": 0})
-        self.program = RandomProgram(self.ir)
-        self.program.has_floats = any(dtype.is_floating_point for dtype in self.dtypes)
-        # For each input stream, the bounds of its values.
-        self.inputs, self.outputs = {}, []
-        self.buffers, self.constants, self.next_cell = [], set(), 0
-        self.scope = _Scope({}, [None, None, self.grouping(), self.grouping()], depth)
-
-    def write(self, length, shards):
-        with self.ir.main_graph:
-            for _ in range(3):
-                self.keep(self.variable(rs.variable, *self.spec()))
-                self.load()
-            for _ in range(2):
-                (shape, dtype), entries = self.spec(), self.random.randint(1, 3)
-                self.buffers.append(buffer := rs.remote_buffer(shape, dtype, entries))
-                for entry in range(entries):
-                    self.variable(rs.remote_variable, shape, dtype, buffer, entry)
-            self.statements(length)
-            if shards:
-                write_shards(self)
-            # Some tensors are left unread, so that their storage dies early.
-            for t in list(self.scope.cells):
-                if self.chance(0.4):
-                    self.store(t)
-            self.store()
-        transfers = self.ir.num_host_transfers = max(_transfers(self.ir.main_graph).values())
-        leading = tuple(extent for extent in (transfers, self.replicas) if extent > 1)
-        self.program.runs = [
-            {s: self.data(leading + s.shape, s.dtype, *span) for s, span in self.inputs.items()}
-            for _ in range(2)
-        ]
-        return self.program
-
-    def statements(self, count):
-        names = list(self.weights)[: None if self.scope.depth else -3]
-        for name in self.random.choices(names, [self.weights[name] for name in names], k=count):
-            getattr(self, name)()
-
-    # Ingredients.
-
-    def chance(self, probability):
-        return self.random.random() < probability
-
-    def note(self, feature, happened=True):
-        if happened:
-            self.program.features[feature] += 1
-
-    def spec(self):
-        return self.random.choice(SHAPES), self.random.choice(self.dtypes)
-
-    def data(self, shape, dtype, low=-9, high=10):
-        values = self.numbers.integers(low, high, shape)
-        return np.array(values / 7 if dtype.is_floating_point else values).astype(dtype.as_numpy())
-
-    def grouping(self):
-        sizes = [size for size in range(1, self.replicas + 1) if self.replicas % size == 0]
-        size = self.random.choice(sizes + sizes[1:-1] * 3)
-        labels = [replica // size for replica in range(self.replicas)]
-        self.random.shuffle(labels)
-        order = list(dict.fromkeys(labels))
-        return self.ir.replica_grouping_from_assignments([order.index(n) for n in labels])
-
-    def variable(self, make, shape, dtype, *address):
-        grouping = self.random.choice(self.scope.groupings)
-        groups = (grouping.num_groups,) if grouping and grouping.num_groups > 1 else ()
-        self.note("grouped variable", groups)
-        mode = self.random.choice(["all_replicas", "all_replicas", "one_per_group"])
-        data = self.data(groups + shape, dtype)
-        return make(data, *address, dtype=dtype, replica_grouping=grouping, retrieval_mode=mode)
-
-    def keep(self, t, cells=None):
-        if cells is None:
-            cells = np.arange(self.next_cell, self.next_cell + t.nelms).reshape(t.shape)
-            self.next_cell += t.nelms
-        if t.nelms <= LARGEST:
-            self.scope.cells[t] = np.asarray(cells)
-        else:
-            self.store(t)
-        return t
-
-    def overwritten(self, t, result):
-        return self.keep(result, None if t in self.constants else self.scope.cells[t])
-
-    def pick(self):
-        tensors = list(self.scope.cells)
-        return self.random.choice(tensors[-3:] if self.chance(0.5) else tensors)
-
-    def like(self, shape, dtype):
-        found = [t for t in self.scope.cells if (t.shape, t.dtype) == (shape, dtype)]
-        return self.random.choice(found) if found else self.load(shape, dtype)
-
-    def disjoint(self, tensors):
-        cells = [cell for t in tensors for cell in self.scope.cells[t].flat]
-        return len(set(cells)) == len(cells) and len(set(tensors)) == len(tensors)
-
-    def streamed(self, shape, dtype, *span):
-        stream = rs.h2d_stream(shape, dtype)
-        self.inputs[stream] = span
-        return ops.host_load(stream)
-
-    # Statements.
-
-    def load(self, *spec):
-        spec = spec or self.spec()
-        used = [s for s, span in self.inputs.items() if (s.shape, s.dtype) == spec and not span]
-        self.note("shared stream", used)
-        return self.keep(ops.host_load(used[0]) if used else self.streamed(*spec))
-
-    def store(self, t=None):
-        t = self.pick() if t is None else t
-        used = [s for s in self.outputs if (s.shape, s.dtype) == (t.shape, t.dtype)]
-        if not used or self.chance(0.8):
-            self.outputs.append(rs.d2h_stream(t.shape, t.dtype))
-            used = self.outputs
-        ops.host_store(used[-1], t)
-
-    def constant(self):
-        shape, dtype = self.spec()
-        self.constants.add(self.keep(rs.constant(self.data(shape, dtype), dtype)))
-
-    def arithmetic(self):
-        t = self.pick()
-        op = self.random.choice([ops.add, ops.sub, ops.sub, ops.mul])
-        self.keep(op(t, self.like(t.shape, t.dtype)))
-
-    def update(self, t=None):
-        t = self.pick() if t is None else t
-        other = self.like(t.shape if self.chance(0.8) else (), t.dtype)
-        self.note("write to a constant" if t in self.constants else "in-place op")
-        self.note("overlapping operands", other is not t and not self.disjoint([t, other]))
-        self.overwritten(t, ops.add_(t, other))
-
-    def scaled_add(self):
-        t = self.pick()
-        other = self.like(t.shape, t.dtype)
-        if self.scope.groupings and self.chance(0.4):
-            self.note("update by a mean")
-            group = self.random.choice(self.scope.groupings)
-            other = collectives.replicated_all_reduce(other, "mean", group)
-        # Powers of two, whose products are exact whether or not they are fused with the sum.
-        factors = [1, 2, -0.5, 0.25] if t.dtype.is_floating_point else [1, 2]
-        a, b = self.random.choices(factors, k=2)
-        self.note("scaled_add")
-        if t in self.constants or self.chance(0.3):
-            self.keep(ops.scaled_add(t, other, a, b))
-        else:
-            self.overwritten(t, ops.scaled_add_(t, other, a, b))
-
-    def view(self):
-        t = self.pick()
-        for _ in range(self.random.randint(1, 3)):
-            cells, aliases = self.scope.cells[t], self.chance(0.7)
-            kind = self.random.choice(["transpose", "reshape", "slice"])
-            if kind == "transpose" or not t.nelms:
-                axes = self.random.sample(range(t.rank), t.rank)
-                result = (ops.transpose_ if aliases else ops.transpose)(t, axes)
-                cells = cells.transpose(axes)
-            elif kind == "reshape" or not t.rank:
-                shapes = [(t.nelms,), *(s for s in SHAPES if math.prod(s) == t.nelms)]
-                result = (ops.reshape_ if aliases else ops.reshape)(t, self.random.choice(shapes))
-                strided = np.shares_memory(cells, cells := cells.reshape(result.shape))
-                self.note("reshape_ without strides", aliases and not strided)
-            else:
-                axis = self.random.randrange(t.rank)
-                start, step = self.random.randrange(t.shape[axis]), self.random.choice([1, 2, -1])
-                result = (ops.slice_ if aliases else ops.slice)(t, start, None, step, axis)
-                cells = cells[(slice(None),) * axis + (slice(start, None, step),)]
-            self.note(f"{kind}_" if aliases else kind)
-            if aliases and t in self.constants:
-                self.constants.add(result)
-            t = self.keep(result, cells if aliases else None)
-        if self.chance(0.3):
-            self.update(t)
-
-    def join(self):
-        t = self.pick()
-        if not t.rank:
-            return
-        fitting = [
-            other
-            for other in self.scope.cells
-            if (other.rank, other.shape[1:], other.dtype) == (t.rank, t.shape[1:], t.dtype)
-        ]
-        parts, axis = [t, self.random.choice(fitting)], 0
-        if t.shape[0] > 1 and t not in self.constants and self.chance(0.4):
-            halves = [(1, None), (0, 1)]
-            parts = [self.keep(ops.slice_(t, *h), self.scope.cells[t][slice(*h)]) for h in halves]
-        elif parts[1].shape == t.shape:
-            axis = self.random.randrange(t.rank)
-        if not self.disjoint(parts) or self.constants.intersection(parts):
-            self.keep(ops.concat(parts, axis))
-            return
-        self.note("concat_")
-        cells = np.concatenate([self.scope.cells[part] for part in parts], axis)
-        joined = self.keep(ops.concat_(parts, axis), cells)
-        if joined in self.scope.cells and self.chance(0.5):
-            self.note("write through concat_")
-            self.update(joined)
-
-    def remote(self):
-        buffer = self.random.choice(self.buffers)
-        offset = self.random.randrange(buffer.entries)
-        if self.chance(0.3):
-            self.note("remote offset tensor")
-            offset = self.streamed((), rs.int32, 0, buffer.entries)
-        t = self.like(buffer.tensor_shape, buffer.tensor_dtype)
-        kind = self.random.choice(["remote_load", "remote_load_", "remote_store"])
-        self.note(kind)
-        if kind == "remote_store":
-            ops.remote_store(buffer, offset, t)
-        elif kind == "remote_load" or t in self.constants:
-            self.keep(ops.remote_load(buffer, offset))
-        else:
-            self.overwritten(t, ops.remote_load_(buffer, offset, t))
-
-    def collective(self):
-        if not self.scope.groupings:
-            return
-        group, op = self.random.choice(self.scope.groupings), self.random.choice(REDUCTIONS)
-        size = group.group_size if group else self.replicas
-        kind = self.random.choice(["all_reduce", "all_reduce_", "reduce_scatter", "all_gather"])
-        self.note(kind)
-        self.note("grouping without a stride", group and not group.is_const)
-        self.note("strided grouping", group and group.is_const and group.stride > 1)
-        # Several of a kind, with other ops between them, give contiguate something to do.
-        for _ in range(self.random.randint(1, 3)):
-            t = self.pick()
-            axis = self.random.randrange(t.rank or 1)
-            if t.rank and t.nelms and t.shape[axis] % size == 0 and self.chance(0.15):
-                self.note("replicated_slice")
-                self.keep(collectives.replicated_slice(t, axis, group))
-            elif kind == "all_gather":
-                form = self.random.choice(["concat", "new_axis"])
-                self.keep(collectives.replicated_all_gather(t, axis, group, form))
-            else:
-                self.note(f"reduction {op}")
-                result = getattr(collectives, f"replicated_{kind}")(t, op, group)
-                self.overwritten(t, result) if kind == "all_reduce_" else self.keep(result)
-            if self.chance(0.3):
-                self.update()
-
-    def graph(self, arguments, results=None, by_ref=(), groupings=None):
-        """A new graph that takes tensors like `arguments`, and returns some like `results`."""
-        outer, graph = self.scope, self.ir.create_empty_graph()
-        self.scope = _Scope(
-            {}, outer.groupings if groupings is None else groupings, outer.depth - 1
-        )
-        with graph:
-            for index, t in enumerate(arguments):
-                self.keep(rs.graph_input(t.shape, t.dtype, by_ref=index in by_ref))
-            self.statements(self.random.randint(0, 5))
-            for t in results if results is not None else [self.pick(), self.pick()]:
-                rs.graph_output(self.like(t.shape, t.dtype))
-        self.scope = outer
-        return graph
-
-    def arguments(self):
-        """Some tensors, and the positions of those to pass by reference."""
-        tensors, by_ref = [self.pick() for _ in range(self.random.randint(1, 3))], []
-        for index, t in enumerate(tensors):
-            apart = tensors.count(t) == 1 and self.disjoint([t, *(tensors[i] for i in by_ref)])
-            if apart and self.chance(0.4):
-                by_ref.append(index)
-        return tensors, by_ref
-
-    def call(self):
-        arguments, by_ref = self.arguments()
-        self.note("call by reference" if by_ref else "call")
-        graph = self.graph(arguments, by_ref=by_ref)
-        for _ in range(self.random.randint(1, 2)):
-            for t in ops.call(graph, *arguments):
-                self.keep(t)
-
-    def loop(self):
-        (arguments, by_ref), count = self.arguments(), self.random.choice([0, 1, 2, 2, 3])
-        carried = arguments[: self.random.randint(0, len(arguments))]
-        self.note("loop by reference" if by_ref else "loop")
-        self.note("loop of no iterations", count == 0)
-        for t in ops.repeat(self.graph(arguments, carried, by_ref), count, *arguments):
-            self.keep(t)
-
-    def branch(self):
-        condition, groupings = self.streamed((), rs.bool, 0, 2), []
-        if self.scope.groupings and self.chance(0.6):
-            group = self.random.choice(self.scope.groupings)
-            op = self.random.choice(["and", "or"])
-            condition = collectives.replicated_all_reduce(condition, op, group)
-            groupings = [group] if group else self.scope.groupings
-        results = [self.pick() for _ in range(self.random.randint(0, 2))]
-        arguments = [results + self.arguments()[0] for _ in range(2)]
-        before = self.program.features["all_reduce"]
-        graphs = [self.graph(tensors, results, groupings=groupings) for tensors in arguments]
-        self.note("branch on an equal condition" if groupings else "divergent branch")
-        self.note("collective in a branch", self.program.features["all_reduce"] > before)
-        for t in ops.conditional(condition, *graphs, *arguments):
-            self.keep(t)
+def recipes(replicas, *, branches=True, shards=False):
+    """Programs of some 25 statements in the main graph, nested at most two deep."""
+    nesting = [kind for kind in NESTING if branches or kind != "branch"]
+    weights = st.lists(st.tuples(st.just("weight"), seeds), max_size=4)
+    # A list has five items on average, and one with a minimum length could not shrink below it.
+    runs = st.lists(st.lists(_statements(nesting, depth=2), max_size=12), max_size=12)
+    body = st.builds(lambda first, rest: list(chain(first, *rest)), weights, runs)
+    detours = st.lists(st.sampled_from(list(DETOURS)), min_size=1, max_size=3)
+    sharded = st.builds(Shards, seeds, st.integers(0, 3), detours) if shards else st.none()
+    return st.builds(Recipe, st.just(replicas), seeds, body, sharded)
 
 
-def _transfers(graph):
-    """At most how often one run of a graph uses each stream."""
-    counts = Counter()
-    for node in graph._nodes:
-        if hasattr(node.op, "stream"):
-            counts[node.op.stream] += 1
-        for called in node.op.graphs:
-            times = node.op.count if isinstance(node.op, Repeat) else 1
-            counts.update({stream: n * times for stream, n in _transfers(called).items()})
-    return counts
+def _statements(nesting, depth):
+    kinds = [kind for kind, weight in STATEMENTS.items() for _ in range(weight)]
+    if not depth:
+        return st.tuples(st.sampled_from(kinds), seeds)
+    body = st.lists(_statements(nesting, depth - 1), max_size=5)
+    return st.sampled_from(kinds + nesting * 2).flatmap(
+        lambda kind: st.tuples(st.just(kind), seeds, *[body] * NESTING.get(kind, 0))
+    )
+
+
+def for_all(strategy, check, count, series=0):
+    """Call `check` on `count` examples, and shrink one that fails. A series is always the same."""
+    # After ten examples Hypothesis spends most of its tries on near copies of earlier ones. A new
+    # program finds more than a copy does, so the search starts afresh after every ten.
+    for batch in range(0, count, 10):
+
+        @seed(f"{series} {batch}")
+        @settings(max_examples=min(10, count - batch))
+        @given(strategy)
+        def test(example):
+            check(example)
+
+        test()
+
+
+def examples(strategy, count, series=0):
+    """Those that `for_all` would try."""
+    found = []
+    for_all(strategy, found.append, count, series)
+    return found

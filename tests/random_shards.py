@@ -13,7 +13,7 @@ from replicasim.ops import collectives
 SHAPES = [(12, 10), (12, 10), (10, 12), (7, 19), (5, 3)]
 
 
-def write_shards(writer):
+def write_shards(writer, count, detours):
     random, replicas = writer.random, writer.replicas
     size = random.choice(
         [n for n in range(1, replicas + 1) if replicas % n == 0 and n * n >= replicas]
@@ -21,7 +21,7 @@ def write_shards(writer):
     group = writer.ir.replica_grouping(random.choice([1, replicas // size]), size)
     dtype = writer.dtypes[0]
     weights, gradients, write_backs = [], [], []
-    for shape in random.choices(SHAPES, k=random.randint(1, 3)):
+    for shape in random.choices(SHAPES, k=count):
         data = writer.data((group.num_groups,)[: group.num_groups > 1] + shape, dtype)
         if replicas > 1 and writer.chance(0.3):
             writer.note("remote shard")
@@ -44,9 +44,9 @@ def write_shards(writer):
         else:
             gradients.append(collectives.replicated_reduce_scatter(gradient, "add", group, True))
 
-    for detour in random.choices(DETOURS, k=random.randint(1, 3)):
-        writer.note(f"shards through {detour.__name__}")
-        gradients = detour(gradients, random)
+    for detour in detours:
+        writer.note(f"shards through {detour}")
+        gradients = DETOURS[detour](gradients, random)
     if writer.chance(0.3):
         writer.note("fused shard update")
         ops.scaled_add_(ops.concat_(weights), ops.concat(gradients), b=2)
@@ -139,14 +139,17 @@ def loop(shards, random):
     return ops.split(total, [t.nelms for t in shards])
 
 
-DETOURS = [
-    bucket,
-    bucket_of_views,
-    flat_stash,
-    stash_of_rows,
-    stack,
-    halves,
-    custom_op,
-    remote_bucket,
-    loop,
-]
+DETOURS = {
+    detour.__name__: detour
+    for detour in (
+        bucket,
+        bucket_of_views,
+        flat_stash,
+        stash_of_rows,
+        stack,
+        halves,
+        custom_op,
+        remote_bucket,
+        loop,
+    )
+}

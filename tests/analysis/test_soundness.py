@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 
 import replicasim as rs
 from replicasim import ops
@@ -11,7 +12,7 @@ from replicasim.ops import collectives
 from replicasim.ops.var_updates import accumulator_zero_, copy_var_update_
 from tests.analysis.test_equality import partitions_of, snapshot
 from tests.harness import store
-from tests.random_programs import generate
+from tests.random_programs import for_all, recipes, seeds
 
 LENGTH, TRANSFERS, RUNS = 12, 64, 4
 
@@ -23,13 +24,13 @@ class Drift:
     that the analysis missed.
     """
 
-    def __init__(self, seed, replicas):
-        self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
+    def __init__(self, seeds, replicas):
         self.replicas, self.ir = replicas, rs.Ir(replicas)
         self.ir.num_host_transfers = TRANSFERS
         self.runs, self.watched = [{} for _ in range(RUNS)], []
         with self.ir.main_graph:
-            for _ in range(40):
+            for seed in seeds:
+                self.random, self.numbers = random.Random(str(seed)), np.random.default_rng(seed)
                 self.write()
 
     def write(self):
@@ -140,22 +141,29 @@ def confirmed_claims(ir, snapshots, runs):
     return [len(claim.sets) for claim in claims]
 
 
-@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("replicas", [3, 4, 6])
-def test_programs_with_few_differences(replicas, seed):
-    drift = Drift(seed, replicas)
-    counts = np.array(confirmed_claims(drift.ir, drift.watched, drift.runs))
-    assert 0.3 < np.mean(counts == 1) < 0.9
-    assert replicas == 3 or np.mean((counts > 1) & (counts < replicas)) > 0.1
+def test_programs_with_few_differences(replicas):
+    counts = []
+
+    def check(chosen):
+        drift = Drift(chosen, replicas)
+        counts.extend(confirmed_claims(drift.ir, drift.watched, drift.runs))
+
+    for_all(st.lists(st.tuples(seeds, seeds), min_size=1), check, 20)
+    assert 0.3 < np.mean([count == 1 for count in counts]) < 0.9
+    assert replicas == 3 or np.mean([1 < count < replicas for count in counts]) > 0.1
 
 
 @pytest.mark.parametrize("replicas", [3, 4, 6])
 def test_programs_full_of_views_and_calls(replicas):
     counts = []
-    for seed in range(6):
-        program = generate(seed, replicas)
+
+    def check(recipe):
+        program = recipe.build()
         with program.ir.main_graph as graph:
             results = [t for node in graph._nodes for t in node.outputs if t.nelms]
             snapshots = [snapshot(t) for t in results]
-        counts += confirmed_claims(program.ir, snapshots, program.runs * 2)
+        counts.extend(confirmed_claims(program.ir, snapshots, program.runs * 2))
+
+    for_all(recipes(replicas), check, 10)
     assert np.mean(np.array(counts) < replicas) > 0.1

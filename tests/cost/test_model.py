@@ -18,7 +18,7 @@ from replicasim.ops.collectives import (
 )
 from tests.counting import counted_calls
 from tests.passes.programs import compiled, load, weight
-from tests.random_programs import generate
+from tests.random_programs import for_all, recipes
 
 MEBI = 2**20
 
@@ -182,25 +182,30 @@ def test_members_cost_a_copy_only_if_they_are_not_in_the_mpi_buffer():
 
 @pytest.mark.parametrize("options", [{}, {"reproducible": True}], ids=str)
 def test_any_program_has_an_estimate(options):
-    for seed in range(25):
-        found = estimate(compile_ir(generate(seed, 4).ir, rs.Options(**options)))
-        assert 0 < found["compute_seconds"] < found["step_seconds"] < math.inf, seed
-        assert found["mpi_calls"] <= found["unmerged"]["mpi_calls"], seed
+    def check(recipe):
+        found = estimate(compile_ir(recipe.build().ir, rs.Options(**options)))
+        assert 0 < found["compute_seconds"] < found["step_seconds"] < math.inf
+        assert found["mpi_calls"] <= found["unmerged"]["mpi_calls"]
+
+    for_all(recipes(4), check, 30)
 
 
 @pytest.mark.mpi(min_size=4)
 @pytest.mark.parametrize("reproducible", [False, True])
 def test_counts_equal_those_of_a_real_run(reproducible):
-    total = 0
-    for seed in range(100, 110):
+    made = []
+
+    def check(recipe):
         options = rs.Options(reproducible=reproducible)
-        found = estimate(compile_ir(generate(seed, 4, branches=False).ir, options))
+        found = estimate(compile_ir(recipe.build().ir, options))
         for merge, figures in ((True, found), (False, found["unmerged"])):
-            program = generate(seed, 4, branches=False)
+            program = recipe.build()
             session = rs.Session(program.ir, options=replace(options, merge=merge))
             with counted_calls() as calls, session:
                 session.run(program.runs[0])
                 counted = len(calls), sum(nbytes for _, nbytes in calls)
-            assert (figures["mpi_calls"], figures["mpi_bytes"]) == counted, seed
-            total += len(calls)
-    assert total > 20
+            assert (figures["mpi_calls"], figures["mpi_bytes"]) == counted
+            made.extend(calls)
+
+    for_all(recipes(4, branches=False), check, 10)
+    assert len(made) > 20

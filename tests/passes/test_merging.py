@@ -186,9 +186,9 @@ def test_bad_options(options, message):
 PRINT_SCHEDULES = """
 from replicasim._passes.pipeline import Options, compile_ir
 from replicasim._program.program import walk
-from tests.random_programs import generate
-for seed in range(10):
-    program = compile_ir(generate(seed, 4).ir, Options()).program
+from tests.random_programs import examples, recipes
+for recipe in examples(recipes(4), 10):
+    program = compile_ir(recipe.build().ir, Options()).program
     for step in walk(program.run):
         views = step.inputs + step.outputs
         print(step.op.label, [(v.name, program.memory.offsets.get(v.buffer)) for v in views])

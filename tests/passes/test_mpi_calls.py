@@ -16,7 +16,7 @@ from replicasim.ops.collectives import (
 )
 from tests.counting import counted_calls, message_limit
 from tests.harness import evaluate
-from tests.random_programs import generate
+from tests.random_programs import for_all, recipes
 
 pytestmark = pytest.mark.mpi(min_size=4)
 ONES = np.ones((4, 4), np.float32)
@@ -71,8 +71,9 @@ def predicted(program, block):
 @pytest.mark.parametrize("settings", [{}, {"merge": False}, {"reproducible": True}], ids=str)
 def test_programs_predict_their_calls(settings, limit):
     options, names = rs.Options(**settings), set()
-    for seed in range(10):
-        generated = generate(seed, 4, branches=False)
+
+    def check(recipe):
+        generated = recipe.build()
         program = replace(compile_ir(generated.ir, options).program, message_limit=limit)
         with (
             message_limit(limit),
@@ -80,7 +81,9 @@ def test_programs_predict_their_calls(settings, limit):
             rs.Session(generated.ir, options=options) as session,
         ):
             session.run(generated.runs[0])
-        assert calls == list(predicted(program, program.run)), f"seed {seed}"
-        names |= {name for name, _ in calls}
+        assert calls == list(predicted(program, program.run))
+        names.update(name for name, _ in calls)
+
+    for_all(recipes(4, branches=False), check, 10)
     assert names >= {"Allreduce", "Reduce_scatter_block", "Allgather"}
     assert ("Alltoall" in names) == options.reproducible

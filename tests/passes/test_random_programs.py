@@ -9,8 +9,9 @@ import replicasim as rs
 from replicasim._passes.pipeline import compile_ir
 from replicasim._program.options import Options
 from replicasim._program.program import walk
-from tests.random_programs import REDUCTIONS, generate
+from tests.random_programs import examples, for_all, recipes
 from tests.random_shards import DETOURS
+from tests.random_statements import REDUCTIONS
 from tests.reference import Reference
 
 SETTINGS = {
@@ -20,18 +21,18 @@ SETTINGS = {
     "small limit": {"merge_limit": 48},
     "little memory": {"merge_memory": 64},
 }
-SEEDS = {1: range(60), 2: range(60, 75), 3: range(75, 90), 4: range(90, 105), 6: range(105, 115)}
+# How many programs to try, for each count of replicas.
+COUNTS = {1: 80, 2: 20, 3: 20, 4: 20, 6: 10}
 
 
-def check(seed, replicas, settings=SETTINGS):
-    program = generate(seed, replicas, shards=True)
+def check(recipe):
+    program = recipe.build()
     reference = Reference(program.ir)
     expected = [reference.run(inputs) for inputs in program.runs]
-    for name, options in settings.items():
-        where = f"seed {seed}, {replicas} replicas, {name}"
+    for name, options in SETTINGS.items():
         options = Options(**options, reproducible=program.has_floats, target=rs.Target(tiles=5))
         # A session changes its variables' host data, so each needs a program of its own.
-        fresh = generate(seed, replicas, shards=True)
+        fresh = recipe.build()
         with rs.Session(fresh.ir, options=options) as session:
             for inputs, wanted in zip(fresh.runs, expected, strict=True):
                 outputs = session.create_host_outputs()
@@ -41,13 +42,11 @@ def check(seed, replicas, settings=SETTINGS):
                 found = {stream.tensor_id: array for stream, array in outputs.items()}
                 assert len(found) == len(wanted)
                 for stream, array in wanted.items():
-                    np.testing.assert_array_equal(
-                        found[stream.tensor_id], array, where, strict=True
-                    )
+                    np.testing.assert_array_equal(found[stream.tensor_id], array, name, strict=True)
         for variable in program.ir.main_graph.variables:
             found = session.get_tensor_data(fresh.ir.main_graph.get_tensor(variable.id))
             wanted = read_back(variable, reference.value(variable))
-            np.testing.assert_array_equal(found.reshape(wanted.shape), wanted, where)
+            np.testing.assert_array_equal(found.reshape(wanted.shape), wanted, name)
 
 
 def read_back(variable, rows):
@@ -61,16 +60,15 @@ def read_back(variable, rows):
     "replicas", [1, *(pytest.param(n, marks=pytest.mark.any_launch) for n in (2, 3, 4)), 6]
 )
 def test_results_are_the_references(replicas):
-    for seed in SEEDS[replicas]:
-        check(seed, replicas)
+    for_all(recipes(replicas, shards=True), check, COUNTS[replicas], series=replicas)
 
 
 @pytest.fixture(scope="module")
 def replicated_programs():
     return [
-        generate(seed, replicas, shards=True)
+        recipe.build()
         for replicas in (2, 3, 4, 6)
-        for seed in SEEDS[replicas]
+        for recipe in examples(recipes(replicas, shards=True), COUNTS[replicas], series=replicas)
     ]
 
 
@@ -87,7 +85,7 @@ def test_the_programs_reach_every_feature(replicated_programs):
         *("divergent branch", "branch on an equal condition", "collective in a branch"),
         *("remote_load", "remote_load_", "remote_store", "remote offset tensor"),
         *("scaled_add", "update by a mean", "remote shard", "shard slice", "fused shard update"),
-        *(f"shards through {detour.__name__}" for detour in DETOURS),
+        *(f"shards through {detour}" for detour in DETOURS),
     }
 
 

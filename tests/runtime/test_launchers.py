@@ -35,6 +35,10 @@ each_program = pytest.mark.parametrize(
 )
 
 
+def failing_on_rank_1(before):
+    return COUNTING.replace(before, f"assert rs._runtime.launch.environment.speaks()\n    {before}")
+
+
 def pmi_port(ranks):
     mpiexec, *options = mpirun(ranks)
     return [mpiexec, "-pmi-port", *options]
@@ -50,9 +54,7 @@ def test_pmi_port_is_one_job(tmp_path, program):
 
 @pytest.mark.mpich
 def test_an_early_exception_ends_a_pmi_port_job(tmp_path):
-    script = COUNTING.replace(
-        "    ir = ", "    assert rs._runtime.launch.environment.speaks()\n    ir = "
-    )
+    script = failing_on_rank_1(before="ir = ")
     result = execute(*pmi_port(2), sys.executable, write_script(tmp_path, script), timeout=60)
     assert result.returncode != 0
     assert result.stderr.count("AssertionError") == 1

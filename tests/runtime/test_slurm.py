@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.processes import CLI, execute, write_script
-from tests.runtime.test_launchers import COUNTING, PARENT, each_program
+from tests.runtime.test_launchers import COUNTING, PARENT, each_program, failing_on_rank_1
 
 pytestmark = pytest.mark.slurm
 
@@ -55,9 +55,7 @@ def test_the_wrong_plugin_gives_the_right_one(model, program, library, plugin, r
 @each_pairing
 @pytest.mark.parametrize("before", ["ir = ", "sys.stdout"], ids=["early", "late"])
 def test_an_exception_on_one_task_ends_the_step(tmp_path, library, plugin, before):
-    script = COUNTING.replace(
-        before, f"assert rs._runtime.launch.environment.speaks()\n    {before}"
-    )
+    script = failing_on_rank_1(before)
     command = ["srun", f"--mpi={plugin}", "-n2", sys.executable, write_script(tmp_path, script)]
     result = execute(*command, env=using(library), timeout=40)
     assert result.returncode != 0
