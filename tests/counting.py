@@ -1,11 +1,10 @@
 """Counting a program's collective calls where they reach MPI. For tests marked `mpi`."""
 
+import re
 from contextlib import contextmanager
-from dataclasses import replace
 from unittest.mock import patch
 
-from replicasim import session
-from replicasim._passes.pipeline import compile_ir
+from replicasim._passes import lower
 
 
 @contextmanager
@@ -19,13 +18,15 @@ def counted_calls():
     calls = []
 
     def counting(name):
-        def method(self, sent, received, *rest):
-            calls.append((name, max(getattr(sent, "nbytes", 0), received.nbytes)))
-            getattr(MPI.Intracomm, name)(self, sent, received, *rest)
+        def method(self, *arguments):
+            calls.append((name, max(getattr(argument, "nbytes", 0) for argument in arguments)))
+            getattr(MPI.Intracomm, name)(self, *arguments)
 
         return method
 
-    names = ("Allreduce", "Reduce_scatter_block", "Allgather", "Alltoall")
+    # Every method that moves buffers, so that a new collective is counted too.
+    moving = re.compile("All|Bcast|Exscan|Gather|Reduce|Scan|Scatter|Sendrecv")
+    names = filter(moving.match, dir(MPI.Intracomm))
     Counting = type("Counting", (MPI.Intracomm,), {name: counting(name) for name in names})
     group = groups.MpiGroup
     with patch.object(groups, "MpiGroup", lambda comm, *rest: group(Counting(comm), *rest)):
@@ -34,9 +35,4 @@ def counted_calls():
 
 def message_limit(limit):
     """A context in which new sessions cut their messages into pieces of at most `limit` bytes."""
-
-    def compile_with_limit(ir, options):
-        compiled = compile_ir(ir, options)
-        return replace(compiled, program=replace(compiled.program, message_limit=limit))
-
-    return patch.object(session, "compile_ir", compile_with_limit)
+    return patch.object(lower, "MESSAGE_LIMIT", limit)

@@ -19,7 +19,7 @@ from replicasim.ops._indexing.slicing import Concat
 from replicasim.ops._math.scaled import ScaledAdd
 from replicasim.ops._transfers.host import HostLoad, HostStore
 from replicasim.ops._transfers.remote import RemoteLoad, RemoteStore
-from replicasim.ops.collectives._exchange import Grouped
+from replicasim.ops.collectives._collective import Grouped
 from replicasim.ops.collectives._gather import AllGather, OwnSlice, ShardSlice
 from replicasim.ops.collectives._reduce import AllReduce, ReduceScatter
 

@@ -2,7 +2,6 @@
 
 from replicasim._program.program import Block, Loop, Program, walk
 from replicasim._program.storage import Buffer, Lifetime
-from replicasim.ops.collectives._exchange import Exchange
 
 
 def local_accumulators(program: Program) -> set[str]:
@@ -14,7 +13,7 @@ def local_accumulators(program: Program) -> set[str]:
         return set()
     exchanged: set[Buffer] = set()
     for step in reversed(list(walk(program.run))):
-        if isinstance(step.op, Exchange) or any(v.buffer in exchanged for v in step.outputs):
+        if step.op.traffic or any(v.buffer in exchanged for v in step.outputs):
             exchanged.update(view.buffer for view in step.inputs)
     return {slot.name for slot in candidates if slot.view.buffer in exchanged}
 

@@ -1,15 +1,17 @@
 """For each value, the partition of the replicas within which it is provably equal."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import cache
 
 from replicasim._analysis.partitions import Partition, Partitions
 from replicasim._analysis.ssa import SsaForm, SsaValue
 from replicasim._ir.grouping import Grouping
+from replicasim._ir.op import Op
 from replicasim._program.program import Program, VariableSlot
 from replicasim.ops._transfers.host import HostLoad
-from replicasim.ops.collectives._exchange import Exchange, Grouped
-from replicasim.ops.collectives._gather import AllGather
-from replicasim.ops.collectives._reduce import AllReduce
+
+# Where an op over a grouping leaves replicas equal, from where its input is equal.
+Rule = Callable[[Partition], Partition]
 
 
 class Equality:
@@ -26,10 +28,11 @@ class Equality:
         for slot in program.inputs:
             within = partitions.of(slot.equal_within) if slot.equal_within else partitions.nowhere
             self._streams.setdefault(slot.name, within)
-        self._groups = {
-            version: partitions.of(version.step.op.grouping)
+        self._rules: dict[Op, Rule] = {}
+        self._rule_of = {
+            version: self._rule(version.step.op, version.step.op.over)
             for version in self.versions.all
-            if version.step and isinstance(version.step.op, Grouped)
+            if version.step and version.step.op.over
         }
         self._known = {version: self.at_best(version) for version in self.versions.all}
         self._settle()
@@ -57,12 +60,15 @@ class Equality:
 
     def passed_on(self, version: SsaValue, given: Partition) -> Partition:
         """What a version keeps of the equality of one of its inputs."""
-        groups = self._groups.get(version)
-        if groups is None or version.step is None:
-            return given
-        op = version.step.op
-        shared = given.pooled(groups) if isinstance(op, Exchange) else given
-        return shared if isinstance(op, AllReduce | AllGather) else shared & groups.positions
+        rule = self._rule_of.get(version)
+        return rule(given) if rule else given
+
+    def _rule(self, op: Op, grouping: Grouping) -> Rule:
+        if op not in self._rules:
+            groups = self.partitions.of(grouping)
+            shares = [op.made_from(position) for position in range(grouping.size)]
+            self._rules[op] = cache(lambda given: given.exchanged(groups, shares))
+        return self._rules[op]
 
     def _settle(self) -> None:
         # Partitions only get finer, and can do so just a few times, so each edge is seldom taken.

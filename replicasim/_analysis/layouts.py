@@ -23,15 +23,9 @@ from replicasim._tiles import (
 )
 from replicasim.ops._indexing.slicing import Concat, Slice
 from replicasim.ops._transfers.remote import RemoteLoad
-from replicasim.ops.collectives._reduce import AllReduce
 
 # An input, and the mapping that is wanted for it.
 Request = tuple[View, TileMapping]
-
-
-def keeps_positions(op: Op) -> bool:
-    """Whether each element of a result is made where the inputs' matching elements are."""
-    return op.elementwise or isinstance(op, AllReduce)
 
 
 def itemsize(spec: TensorSpec) -> int:
@@ -137,7 +131,7 @@ def _followed_inputs(step: Step, out: View) -> Sequence[View]:
         return ()
     if isinstance(step.op, Concat):
         return step.inputs
-    if keeps_positions(step.op):
+    if step.op.keeps_positions:
         return [x for x in step.inputs if x.spec.shape == out.spec.shape][:1]
     return ()
 
@@ -165,7 +159,7 @@ def _passed_back(step: Step, wishes: Mapping[Buffer, TileMapping]) -> Iterator[R
             for x, window in zip(step.inputs, windows, strict=True):
                 if part := window.view(wanted):
                     yield x, part
-        elif keeps_positions(op):
+        elif op.keeps_positions:
             for x in step.inputs:
                 alike = (x.spec.shape, x.spec.dtype) == (out.spec.shape, out.spec.dtype)
                 if alike and x.buffer is not out.buffer:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from replicasim._ir.grouping import Grouping
+from replicasim._ir.traffic import Share
 
 
 @dataclass(eq=False)
@@ -20,7 +21,6 @@ class Partition:
     labels: tuple[int, ...]
     _family: Partitions = field(repr=False)
     _meets: dict[Partition, Partition] = field(default_factory=dict, repr=False)
-    _pooled: dict[Partition, Partition] = field(default_factory=dict, repr=False)
 
     @cached_property
     def sets(self) -> list[list[int]]:
@@ -45,13 +45,19 @@ class Partition:
         """Whether replicas that are together in `other` are always together here."""
         return self & other is other
 
-    def pooled(self, groups: Partition) -> Partition:
-        """Each group as one set, together with the groups that match it member by member."""
-        if groups not in self._pooled:
-            contents = (tuple(self.labels[member] for member in group) for group in groups.sets)
-            kinds = _numbered(contents)
-            self._pooled[groups] = self._family.by(kinds[group] for group in groups.labels)
-        return self._pooled[groups]
+    def exchanged(self, groups: Partition, shares: Sequence[Share]) -> Partition:
+        """What is equal after each group's members take these shares of inputs that are so."""
+        keys: list[Hashable] = [None] * len(self.labels)
+        inputs: dict[Hashable, int] = {}
+        for group in groups.sets:
+            # Most collectives give all members the same sources, which are then read once.
+            seen: dict[Sequence[int], int] = {}
+            for replica, (sources, part) in zip(group, shares, strict=True):
+                if sources not in seen:
+                    labels = tuple(self.labels[group[source]] for source in sources)
+                    seen[sources] = inputs.setdefault(labels, len(inputs))
+                keys[replica] = seen[sources], part
+        return self._family.by(keys)
 
     def first_split(self, other: Partition) -> list[int]:
         """The first of these sets that `other` does not keep together."""

@@ -10,7 +10,7 @@ from replicasim._support.arrays import Shape
 from replicasim._support.source import Source
 from replicasim._support.words import counted
 from replicasim.errors import ProgramError
-from replicasim.ops.collectives._exchange import shard_size
+from replicasim.ops.collectives._buffers import shard_size
 
 
 class Use(NamedTuple):

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from replicasim._cost.machine import Machine
 from replicasim._cost.work import Work, Workload
 from replicasim._ir.grouping import Grouping
-from replicasim.ops.collectives._exchange import MpiCall
+from replicasim._ir.messages import MpiCall
+from replicasim._ir.traffic import Pattern
 
 
 class Timing(NamedTuple):
@@ -45,7 +46,7 @@ def _time_of(work: Work, load: Workload, machine: Machine) -> Timing:
     compute, communication, sent = _compute_seconds(work, load, machine), 0.0, 0.0
     for (call, grouping), times in work.exchanges.items():
         communication += times * collective_seconds(call, grouping, machine)
-        sent += times * call.nbytes * (1 - 1 / grouping.size) * (1 + (call.name == "Allreduce"))
+        sent += times * call.nbytes * call.pattern.share_sent(grouping.size)
     for times, sides in work.branches:
         side = max((_time_of(side, load, machine) for side in sides), key=lambda t: t.total)
         compute += times * side.compute
@@ -91,7 +92,9 @@ def collective_seconds(call: MpiCall, grouping: Grouping, machine: Machine) -> f
     near, far = crowd / inside.bytes_per_second, machine.node.replicas / between.bytes_per_second
     adding = crowd / core.reduced_bytes_per_second
 
-    if call.name == "Alltoall":
+    if call.pattern is Pattern.POINT_TO_POINT:
+        return far_latency + nbytes * far if nodes > 1 else near_latency + nbytes * near
+    if call.pattern is Pattern.ALL_TO_ALL:
         # Pairwise: a message to each other member.
         each = nbytes / grouping.size
         return (local - 1) * (near_latency + each * near) + (grouping.size - local) * (
@@ -101,11 +104,14 @@ def collective_seconds(call: MpiCall, grouping: Grouping, machine: Machine) -> f
     latency = near_rounds * near_latency + far_rounds * far_latency
     # Recursive doubling, in which a node's members each take a share across the network.
     gather = latency + nbytes * ((1 - 1 / local) * near + (1 - 1 / nodes) / local * far)
-    if call.name == "Allgather":
+    if call.pattern is Pattern.ALL_GATHER:
         return gather
+    if call.pattern is Pattern.TREE:
+        # A short message goes whole. A long one is scattered and then gathered.
+        return min(latency + nbytes * (near_rounds * near + far_rounds * far / local), 2 * gather)
     # Recursive halving: the same messages in reverse.
     scatter = gather + nbytes * (1 - 1 / grouping.size) * adding
-    if call.name == "Reduce_scatter_block":
+    if call.pattern is Pattern.REDUCE_SCATTER:
         return scatter
     # A short all-reduce goes whole: up a tree in each node, by doubling between them, and down.
     trees = near_rounds * (2 * near_latency + nbytes * (2 * near + adding))

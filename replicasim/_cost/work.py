@@ -7,14 +7,20 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from replicasim import dtypes
-from replicasim._ir.cost import Cost, copy
+from replicasim._ir.cost import Cost
 from replicasim._ir.grouping import Grouping
-from replicasim._ir.spec import TensorSpec
-from replicasim._program.program import Block, Loop, Program, Step, groupings_in, walk
-from replicasim._program.storage import Lifetime, View, Window
+from replicasim._ir.messages import MpiCall
+from replicasim._program.program import (
+    Block,
+    Loop,
+    Program,
+    Step,
+    groupings_in,
+    kernel_scratch,
+    walk,
+)
+from replicasim._program.storage import Lifetime, Window
 from replicasim._runtime.execute.staging import StreamStaging
-from replicasim.ops.collectives._exchange import Exchange, MpiCall, Placed
 
 
 @dataclass
@@ -50,7 +56,7 @@ class Workload:
 def workload(program: Program) -> Workload:
     """The work of a program whose memory has been planned."""
     run = Work()
-    scratch = _add_block(run, program, program.run, 1)
+    _add_block(run, program.run, 1)
     slots = program.inputs + program.outputs
     buffers = {view.buffer for step in walk(program.steps) for view in step.inputs}
     constants = sum(b.spec.nbytes for b in buffers if b.lifetime is Lifetime.CONSTANT)
@@ -62,28 +68,27 @@ def workload(program: Program) -> Workload:
         stream_bytes=StreamStaging(slots, program.host_transfers).nbytes,
         lasting_bytes=program.memory.persistent_bytes + constants,
         temporary_bytes=program.memory.temporary_bytes,
-        scratch_bytes=int(scratch),
+        scratch_bytes=program.memory.scratch_bytes + kernel_scratch(program.steps),
     )
 
 
-def _add_block(work: Work, program: Program, block: Block, times: int) -> float:
-    """Add a block that runs `times` times. Returns the most scratch that one step needs."""
-    scratch = 0.0
-    for step, count in _distinct(program, block):
+def _add_block(work: Work, block: Block, times: int) -> None:
+    for step, count in _distinct(block):
         runs = times * count
-        for call in program.mpi_calls(step):
+        for call in step.mpi_calls:
             widest = max(groupings_in([step]), key=lambda grouping: grouping.size)
             work.exchanges[call, widest] += runs
         if isinstance(step.op, Loop):
-            needed = _add_block(work, program, step.blocks[0], runs * step.op.count)
+            _add_block(work, step.blocks[0], runs * step.op.count)
             work.cost.calls += runs * step.op.count
         elif step.blocks:
             sides = {inner: Work(Cost(calls=2)) for inner in step.blocks}
-            needed = max(_add_block(side, program, inner, 1) for inner, side in sides.items())
+            for inner, side in sides.items():
+                _add_block(side, inner, 1)
             work.branches.append((runs, list(sides.values())))
         else:
-            cost = step_cost(program, step)
-            work.cost, needed = work.cost + cost * runs, cost.scratch
+            cost = step_cost(step)
+            work.cost += cost * runs
             for view in {*step.inputs, *step.outputs}:
                 # A gather, for one, reads only a part of its operand.
                 touched = runs * min(view.spec.nbytes, (cost.streamed + cost.packed) / 2)
@@ -91,45 +96,32 @@ def _add_block(work: Work, program: Program, block: Block, times: int) -> float:
                     work.temporary_bytes += touched
                 else:
                     work.lasting_bytes += touched
-        scratch = max(scratch, needed)
-    return scratch
 
 
-def _distinct(program: Program, block: Block) -> Iterator[tuple[Step, int]]:
+def _distinct(block: Block) -> Iterator[tuple[Step, int]]:
     """One of each set of steps that cost the same, as a model's layers do, and their number."""
     alike: dict[Hashable, list[Step]] = {}
     for step in block:
         key: Hashable = step
         if not (step.blocks or step.merged):
-            views = step.outputs + step.inputs
+            views = step.operands
             forms = [(v.window, v.spec.dtype, v.buffer.lifetime) for v in views]
-            staged = [_is_staged(program, step, view) for view in views if step.staging]
-            key = step.op, *forms, *staged, len(set(views))
+            key = step.op, *forms, len(step.kernels), len(set(views))
         alike.setdefault(key, []).append(step)
     return ((steps[0], len(steps)) for steps in alike.values())
 
 
-def step_cost(program: Program, step: Step) -> Cost:
-    """The op's own cost, and that of the copies which the runtime puts around its kernel."""
-    op, operands = step.op, step.outputs + step.inputs
-    widens = op.widens_half and not op.moves_data
-    specs, around = [], Cost()
-    for view in operands:
-        spec = view.spec
-        if widens and spec.dtype._is_half:
-            spec = TensorSpec(spec.shape, dtypes.float32)
-        specs.append(spec)
-        dense = view.window.is_dense
-        if spec is not view.spec or not (op.strided or dense):
-            around += copy(spec, view.spec) + _striding(view.window) + Cost(scratch=spec.nbytes)
-        elif not dense and (op.elementwise or op.moves_data) and spec.nelms <= specs[0].nelms:
-            around += _striding(view.window)
-    if not isinstance(op, Exchange):
-        return op.cost(*specs) + around
-    placed = [Placed(view.spec, _is_staged(program, step, view)) for view in operands]
-    outputs, inputs = placed[: len(step.outputs)], placed[len(step.outputs) :]
-    first, reproducible = op.members[0], program.options.reproducible
-    return first.cost_together(op.members, outputs, inputs, reproducible) + around
+def step_cost(step: Step) -> Cost:
+    """The cost of a lowered step's kernels, with what their operands' strides add."""
+    total = Cost()
+    for kernel in step.kernels:
+        total += kernel.kernel_cost
+        if kernel.op.elementwise or kernel.op.moves_data:
+            size = kernel.operands[0].spec.nelms if kernel.operands else 0
+            total = sum(
+                (_striding(v.window) for v in kernel.operands if v.spec.nelms <= size), total
+            )
+    return total
 
 
 def _striding(window: Window) -> Cost:
@@ -138,13 +130,3 @@ def _striding(window: Window) -> Cost:
         return Cost()
     size, (length, stride) = math.prod(window.shape), window.runs()[-1]
     return Cost(calls=1, rows=size / max(1, length), elements=size * (stride != 1))
-
-
-def _is_staged(program: Program, step: Step, view: View) -> bool:
-    """Whether an operand already lies in the MPI buffer."""
-    if step.staging is None:
-        return step.inputs == step.outputs and len(step.inputs) == 1
-    if view.buffer.lifetime is not Lifetime.TEMPORARY:
-        return False
-    offsets = program.memory.offsets
-    return 0 <= offsets[view.buffer] - offsets[step.staging.buffer] < step.staging.spec.nbytes

@@ -6,6 +6,7 @@ import inspect
 import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, is_dataclass
+from enum import IntEnum
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar, dataclass_transform
 
@@ -14,15 +15,27 @@ import numpy as np
 from replicasim._ir.cost import Cost, copy, sweep
 from replicasim._ir.routes import Route, aligned, unaligned
 from replicasim._ir.spec import TensorSpec
+from replicasim._ir.traffic import Share, Traffic
 from replicasim._support.arrays import Array, Call, Shape
 from replicasim._tiles import Target, TileMapping
+from replicasim.dtypes import dtype, float32
 from replicasim.errors import ProgramError
 
 if TYPE_CHECKING:
     from replicasim._ir.graph import Graph
+    from replicasim._ir.grouping import Grouping
     from replicasim._ir.ir import Ir
+    from replicasim._ir.lowering import Lowering
     from replicasim._ir.replica import Replica
     from replicasim._ir.tensor import Tensor
+
+
+class Activity(IntEnum):
+    """What a profile counts a kernel's time as."""
+
+    COMPUTE = 0
+    REORDER = 1
+    COMMUNICATION = 2
 
 
 @dataclass_transform(frozen_default=True)
@@ -57,6 +70,9 @@ class Op:
     # The inputs whose gradient is zero, or is dropped on purpose. Autodiff warns of any other
     # float input that `grad` leaves without one.
     zero_gradient_inputs: ClassVar[tuple[int, ...]] = ()
+    # It gives each member of a group its own part of one tensor.
+    cuts: ClassVar[bool] = False
+    activity: ClassVar[Activity] = Activity.COMPUTE
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
@@ -106,6 +122,14 @@ class Op:
         self.check(*inputs)
         return self
 
+    def kernel_dtype(self, dtype: dtype) -> dtype:
+        """The dtype in which the kernel takes an operand of this one."""
+        return float32 if dtype._is_half and self.widens_half and not self.moves_data else dtype
+
+    def lower(self, lowering: Lowering, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+        """Add the kernels that carry it out. By default, its own."""
+        lowering.run(self, outputs, inputs)
+
     def compute(self, *inputs: Any, **_: Any) -> Any:
         """The result, or a tuple of them, from arrays that it must leave unchanged."""
         raise NotImplementedError(f"{self.name} has no kernel.")
@@ -151,6 +175,50 @@ class Op:
         ]
 
     @property
+    def keeps_positions(self) -> bool:
+        """Whether each element of a result is made where the inputs' matching elements are."""
+        return self.elementwise
+
+    @property
+    def over(self) -> Grouping | None:
+        """The grouping, if its result depends on the replica's group or on its place there."""
+        return None
+
+    def made_from(self, position: int) -> Share:
+        """For an op over a grouping: what the member at this position gets.
+
+        Which replicas end up equal follows from it. By default, its own part of its own input.
+        """
+        return Share((position,), position)
+
+    @property
+    def traffic(self) -> Traffic | None:
+        """What it sends, if it is a collective."""
+        return None
+
+    @property
+    def reduces_by(self) -> str | None:
+        """The name of the reduction, if it reduces over a group's members."""
+        return None
+
+    @property
+    def all_reduces(self) -> bool:
+        return self.reduces_by is not None and not self.cuts
+
+    @property
+    def merge_key(self) -> Hashable:
+        """What it must share with another op of the same dtype to merge; None if it never does."""
+        return None
+
+    def merged(self, ops: Sequence[Any]) -> Op:
+        """One op that does the work of these, which have its `merge_key`."""
+        raise NotImplementedError(f"{self.name} does not merge.")
+
+    def staged(self, dtype: dtype) -> tuple[bool, bool]:
+        """Whether its inputs, and whether its results, lie end to end in an MPI buffer."""
+        return False, False
+
+    @property
     def cuts_shard(self) -> bool:
         """Whether its result is a shard of its input, in the order of a `reorder` attribute."""
         return False
@@ -164,8 +232,12 @@ class Op:
         """The op that acts as if one input were multiplied by a power of two, if that is free."""
         return None
 
+    def without_scaling(self, dtype: dtype) -> tuple[Op, float] | None:
+        """If it ends by multiplying by a power of two: the op without that, and the factor."""
+        return None
+
     def layout(self, index: int, spec: TensorSpec, target: Target, tile: int) -> TileMapping | None:
-        """The mapping that it asks for on one input, starting from `tile`, if it has a wish."""
+        """The mapping that it asks for on one input, starting from `tile`, if it prefers one."""
         return None
 
     def grad(self, *operands: Any, **_: Any) -> Tensor | Sequence[Tensor | None] | None:
@@ -216,6 +288,12 @@ class Copy(Op):
 
     def cost(self, out: TensorSpec, x: TensorSpec) -> Cost:
         return copy(out, x)
+
+
+class Move(Copy):
+    """A copy into an MPI buffer or out of one."""
+
+    activity = Activity.REORDER
 
 
 def bind_copy(out: Array, x: Array) -> Call:

@@ -1,13 +1,12 @@
 """What a kernel may ask of the replica that it is bound on. The runtime provides it."""
 
-from typing import Literal, Protocol
+from enum import Enum, auto
+from typing import Protocol
 
 from numpy.typing import DTypeLike
 
 from replicasim._ir.grouping import Grouping
 from replicasim._support.arrays import Array, Call, Shape
-
-NativeReduction = Literal["sum", "product", "min", "max", "and", "or"]
 
 # Before version 4, MPI counts in C ints. Larger buffers go in pieces of this many bytes.
 MESSAGE_LIMIT = 2**30
@@ -19,25 +18,29 @@ def pieces(length: int, bytes_each: int, limit: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
+class Mpi(Enum):
+    """MPI's constants, for ops, which do not import it."""
+
+    SUM = auto()
+    PROD = auto()
+    MIN = auto()
+    MAX = auto()
+    BAND = auto()
+    BOR = auto()
+    IN_PLACE = auto()
+    PROC_NULL = auto()
+
+
 class Group(Protocol):
-    """A replica's group under one grouping. Each method binds MPI calls to contiguous arrays.
+    """A replica's group under one grouping."""
 
-    `rows` has a row for each member; the other arrays are flat.
-    """
-
-    def all_reduce(self, out: Array, x: Array, reduction: NativeReduction) -> list[Call]: ...
-    def reduce_scatter(self, out: Array, rows: Array, reduction: NativeReduction) -> list[Call]: ...
-    def all_gather(self, rows: Array, x: Array) -> list[Call]: ...
-    def all_to_all(self, received: Array, rows: Array) -> list[Call]: ...
+    def bind(self, function: str, *arguments: object) -> Call:
+        """A call of this method of the group's communicator."""
 
 
 class Replica(Protocol):
     @property
     def index(self) -> int: ...
-
-    @property
-    def reproducible(self) -> bool:
-        """Whether results must be the same bits whatever the merging and the MPI library."""
 
     def scratch(self, shape: Shape, dtype: DTypeLike) -> Array:
         """Working memory for the step being bound. Other steps overwrite it."""

@@ -12,7 +12,8 @@ from functools import partial
 from replicasim._analysis.lifetimes import Timeline
 from replicasim._ir.op import Op
 from replicasim._passes.contiguate import contiguate
-from replicasim._passes.memory import peak_bytes, plan_memory
+from replicasim._passes.finish import finish
+from replicasim._passes.memory import peak_bytes
 from replicasim._passes.merge import merge, merge_class, whole_bytes
 from replicasim._program.program import Block, Program, Step, walk
 from replicasim._program.storage import Lifetime
@@ -22,25 +23,25 @@ _ATTEMPTS = 4
 
 
 def merge_within_memory(program: Program) -> Program:
-    """The merged program, with its memory planned."""
+    """The merged program, planned and lowered."""
     options = program.options
-    planned = plan_memory(_merged(program, early=True))
+    planned = finish(_merged(program, early=True))
     allowed = _LEAST_DEFAULT if options.merge_memory is None else options.merge_memory
     if not (options.merge or options._contiguates) or peak_bytes(planned) <= allowed:
         return planned
 
-    baseline = peak_bytes(plan_memory(program))
+    baseline = peak_bytes(finish(program))
     if options.merge_memory is None:
         allowed = max(allowed, baseline // 4)
     if peak_bytes(planned) > baseline + allowed:
-        planned = plan_memory(_merged(program))
+        planned = finish(_merged(program))
     # From here on the option holds the bound in force, for `explain` to quote.
     program = replace(program, options=replace(options, merge_memory=allowed))
     share, attempts = allowed, 0
     while peak_bytes(planned) > baseline + allowed:
         if attempts == _ATTEMPTS:
-            return plan_memory(_in_buckets(program, None))
-        planned = plan_memory(_merged(_in_buckets(program, share)))
+            return finish(_in_buckets(program, None))
+        planned = finish(_merged(_in_buckets(program, share)))
         # Buckets that each fit may not fit together, or may leave gaps in memory.
         share, attempts = share * 2 // (3 + attempts**2), attempts + 1
     return planned
@@ -56,7 +57,7 @@ class _Boundary(Op):
     """Stands for the steps around a part of a program, to keep their buffers alive. Never runs."""
 
     name = "boundary"
-    widens_half = False
+    moves_data = strided = True
 
 
 def _in_buckets(program: Program, share: int | None) -> Program:
@@ -110,7 +111,7 @@ def _growth(part: Program) -> int:
     # A call's buffer is held from its first member's producer, which may lie before the part.
     sizes = [[*map(whole_bytes, step.merged)] for step in merged.run if step.merged]
     staged = max((sum(members) - min(members) for members in sizes), default=0)
-    return max(staged, peak_bytes(plan_memory(merged)) - peak_bytes(plan_memory(part)))
+    return max(staged, peak_bytes(finish(merged)) - peak_bytes(finish(part)))
 
 
 def _most(fits: Callable[[int], bool], guess: int, limit: int) -> int:

@@ -6,12 +6,9 @@ Only for groups whose size is a power of two, where that changes no bit.
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from replicasim import dtypes
 from replicasim._ir.op import Op
 from replicasim._program.program import Program, Step, walk
 from replicasim._program.storage import Buffer, Lifetime
-from replicasim.ops.collectives._reduce import AllReduce
-from replicasim.ops.collectives._reduction import Reduction
 
 
 def fold_means(program: Program) -> Program:
@@ -24,15 +21,14 @@ def fold_means(program: Program) -> Program:
 
     changed: dict[Step, Op] = {}
     for step in walk(program.steps):
-        if not (isinstance(op := step.op, AllReduce) and op.reduction is Reduction.MEAN):
+        if not step.grouping:
             continue
-        mean, members = step.outputs[0].buffer, op.grouping.size
-        exact = members.bit_count() == 1 and mean.spec.dtype in (dtypes.float32, dtypes.float64)
+        mean = step.outputs[0].buffer
         private = mean.lifetime is Lifetime.TEMPORARY and writes[mean] == len(readers[mean]) == 1
-        if exact and private and members > 1:
+        if private and (unscaled := step.op.without_scaling(mean.spec.dtype)):
             ((reader, index),) = readers[mean]
-            if scaled := changed.get(reader, reader.op).with_input_scaled(index, 1 / members):
-                changed[step], changed[reader] = replace(op, divides=False), scaled
+            if scaled := changed.get(reader, reader.op).with_input_scaled(index, unscaled[1]):
+                changed[step], changed[reader] = unscaled[0], scaled
     if not changed:
         return program
     return program.with_steps(lambda s: replace(s, op=changed[s]) if s in changed else s)

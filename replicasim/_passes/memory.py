@@ -10,11 +10,8 @@ from dataclasses import replace
 
 from replicasim._analysis.lifetimes import Timeline
 from replicasim._ir.spec import TensorSpec
-from replicasim._program.program import Memory, Program, Step, walk
-from replicasim._program.storage import Buffer, Lifetime, View
-from replicasim.ops.collectives._exchange import Exchange, Placed
-
-_ALIGNMENT = 64
+from replicasim._program.program import Memory, Program, Step
+from replicasim._program.storage import Buffer, Lifetime, View, aligned
 
 # The staging buffer that holds a buffer, and how far into it.
 Nesting = dict[Buffer, tuple[Buffer, int]]
@@ -53,34 +50,18 @@ def plan_memory(program: Program) -> Program:
     return replace(program, memory=Memory(offsets, persistent, arena.size))
 
 
-def peak_bytes(planned: Program) -> int:
+def peak_bytes(finished: Program) -> int:
     """The memory that a replica works in. Remote buffers lie outside it."""
-    memory = planned.memory
+    memory = finished.memory
     remote = sum(_aligned_size(b) for b in memory.offsets if b.lifetime is Lifetime.REMOTE)
-    distinct = {
-        (step.op, not step.staging, *((v.window, v.spec) for v in step.inputs + step.outputs)): step
-        for step in walk(planned.steps)
-        if step.grouping
-    }
-    scratch = max((_scratch(planned, step) for step in distinct.values()), default=0)
-    return memory.persistent_bytes - remote + memory.temporary_bytes + scratch
-
-
-def _scratch(program: Program, step: Step) -> int:
-    assert isinstance(step.op, Exchange)
-    members, staged = step.op.members, step.staging is not None
-    sides = [[Placed(view.spec, staged) for view in side] for side in (step.outputs, step.inputs)]
-    cost = members[0].cost_together(members, sides[0], sides[1], program.options.reproducible)
-    strided = (view for view in step.outputs + step.inputs if not view.window.is_dense)
-    return int(cost.scratch) + sum(view.spec.nbytes for view in strided)
+    return memory.persistent_bytes - remote + memory.temporary_bytes + memory.scratch_bytes
 
 
 def _with_staging(step: Step, timeline: Timeline, nested: Nesting) -> Step:
-    if not isinstance(step.op, Exchange) or not step.grouping:
+    if not step.grouping:
         return step
-    first, dtype = step.op.members[0], step.inputs[0].spec.dtype
-    if first.wire_dtype(dtype.as_numpy()) != dtype.as_numpy():
-        return step
+    dtype = step.inputs[0].spec.dtype
+    stages_inputs, stages_outputs = step.op.staged(dtype)
     now = timeline.position[step]
     readers = Counter(view.buffer for view in step.inputs)
 
@@ -91,13 +72,13 @@ def _with_staging(step: Step, timeline: Timeline, nested: Nesting) -> Step:
     placed: dict[Buffer, int] = {}
     size = 0
     for x, out in zip(step.inputs, step.outputs, strict=True):
-        if first.stages_outputs and movable(out):
+        if stages_outputs and movable(out):
             placed[out.buffer] = size
         # The call may overwrite its buffer, so an input goes there only if nothing else needs it.
         spent = timeline.last[x.buffer] == now and readers[x.buffer] == 1
-        if first.stages_inputs and spent and movable(x):
+        if stages_inputs and spent and movable(x):
             placed[x.buffer] = size
-        size += (out if first.stages_outputs else x).spec.nbytes
+        size += (out if stages_outputs else x).spec.nbytes
     if not placed:
         return step
     spec = TensorSpec((size // dtype.as_numpy().itemsize,), dtype)
@@ -107,7 +88,7 @@ def _with_staging(step: Step, timeline: Timeline, nested: Nesting) -> Step:
 
 
 def _aligned_size(buffer: Buffer) -> int:
-    return (buffer.spec.nbytes // -_ALIGNMENT or -1) * -_ALIGNMENT
+    return aligned(buffer.spec.nbytes)
 
 
 class _Arena:

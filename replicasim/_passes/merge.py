@@ -5,13 +5,14 @@ from collections.abc import Hashable, Iterator
 from replicasim._analysis.dependencies import Footprint, dependencies
 from replicasim._program.options import Options
 from replicasim._program.program import Block, Program, Step
-from replicasim.ops.collectives._exchange import Collective, Merged
 
 
 def merge_class(step: Step, options: Options) -> Hashable:
     """What collectives must share to merge, or None for a step that is to be left alone."""
     op = step.op
-    if not isinstance(op, Collective) or not step.grouping or op.kind not in options.merge_kinds:
+    if not (
+        op.traffic and step.grouping and op.merge_key and op.traffic.kind in options.merge_kinds
+    ):
         return None
     names = (step.inputs[0].name, step.outputs[0].name)
     if options.merge_only is not None and not any(name in options.merge_only for name in names):
@@ -55,9 +56,8 @@ def merge(program: Program) -> Program:
 def _as_one(run: list[Step]) -> Step:
     if len(run) == 1:
         return run[0]
-    members = tuple(step.op for step in run if isinstance(step.op, Collective))
     return Step(
-        Merged(members[0].grouping, members),
+        run[0].op.merged([step.op for step in run]),
         tuple(step.inputs[0] for step in run),
         tuple(step.outputs[0] for step in run),
         run[0].source,

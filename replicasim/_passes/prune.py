@@ -4,7 +4,6 @@ from collections import defaultdict
 
 from replicasim._program.program import Program, Step, walk
 from replicasim._program.storage import Buffer, Lifetime
-from replicasim.ops.collectives._exchange import Exchange
 
 
 def prune(program: Program) -> Program:
@@ -31,6 +30,6 @@ def _always_runs(step: Step) -> bool:
         bool(step.blocks)
         or step.op.effect is not None
         # Users come here to see what their collectives cost, so none is hidden from them.
-        or isinstance(step.op, Exchange)
+        or step.op.traffic is not None
         or any(view.buffer.lifetime is not Lifetime.TEMPORARY for view in step.outputs)
     )

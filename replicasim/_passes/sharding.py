@@ -26,7 +26,6 @@ from replicasim._program.program import Program, Step, VariableSlot, walk
 from replicasim._program.storage import View
 from replicasim._tiles import SMALL_TENSOR, PlainOrder, Reorder, TileMapping, linear
 from replicasim.ops._transfers.remote import RemoteTransfer
-from replicasim.ops.collectives._exchange import Grouped
 
 
 @dataclass
@@ -135,10 +134,10 @@ def _members(
     for step in walk(program.steps):
         op = step.op
         if sides := whole_and_shard(step):
-            assert isinstance(op, Grouped)
+            assert op.over
             members, spec = found[tracer.group(sides[1])], sides[1].spec
             members.wholes.append(sides[0])
-            what, grouping = f"{op.label} of '{step.inputs[0].name}'", op.grouping
+            what, grouping = f"{op.label} of '{step.inputs[0].name}'", op.over
             use = Use(what, step.source, spec.meta_shape, spec.nelms, grouping.size, grouping)
             members.uses.append(use)
             members.collectives.append(GroupedUse(what, step.source, grouping))
@@ -148,9 +147,9 @@ def _members(
                 if isinstance(op, RemoteTransfer):
                     found[key].add_remote_buffer(ir._remote_buffers[op.buffer_id - 1])
     for origin, step in tracer.plain_exchanges:
-        assert isinstance(step.op, Grouped)
+        assert step.op.over
         what = f"{step.op.label} of '{step.inputs[0].name}'"
-        found[origin.root].plain_collectives.append(GroupedUse(what, step.source, step.op.grouping))
+        found[origin.root].plain_collectives.append(GroupedUse(what, step.source, step.op.over))
     return found
 
 

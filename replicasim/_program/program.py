@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from replicasim._ir.cost import Cost
 from replicasim._ir.grouping import Grouping
+from replicasim._ir.messages import Message, MpiCall
 from replicasim._ir.nesting import allow_depth
 from replicasim._ir.op import Op
-from replicasim._ir.replica import MESSAGE_LIMIT
 from replicasim._ir.spec import TensorSpec
+from replicasim._ir.traffic import Pattern
 from replicasim._program.options import Options
 from replicasim._program.storage import Buffer, View
 from replicasim._support.source import Source
 from replicasim._tiles import Reorder
-from replicasim.ops.collectives._exchange import Exchange, MpiCall
 
 Block = tuple["Step", ...]
 
@@ -41,18 +42,46 @@ class Step:
     outputs: tuple[View, ...]
     source: Source
     blocks: tuple[Block, ...] = ()
-    # The steps that a merged collective stands for.
+    # The steps that a merged collective or a fused update stands for.
     merged: tuple[Step, ...] = ()
     # To save memory, collectives of different buckets do not merge.
     bucket: int = 0
     # A collective's MPI buffer, when some of its operands are placed inside it.
     staging: View | None = None
+    # What runs in its place once it is lowered; None if its own op does.
+    parts: Block | None = None
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return self.outputs + self.inputs
+
+    @property
+    def kernels(self) -> Block:
+        return (self,) if self.parts is None else self.parts
+
+    @property
+    def kernel_cost(self) -> Cost:
+        return self.op.cost(*(view.spec for view in self.operands))
+
+    @property
+    def mpi_calls(self) -> list[MpiCall]:
+        """The MPI calls that a lowered step makes each time it runs, without its blocks' calls."""
+        if isinstance(self.op, Branch) and (groupings := groupings_in([self])):
+            # The replicas concerned first exchange their conditions, a byte each.
+            return [
+                MpiCall("Allgather", max(map(len, joined_groups(groupings))), Pattern.ALL_GATHER)
+            ]
+        return [
+            part.op.mpi_call(*(view.spec for view in part.operands))
+            for part in self.parts or ()
+            if isinstance(part.op, Message)
+        ]
 
     @property
     def grouping(self) -> Grouping | None:
         """The grouping over which the step itself calls MPI, if it does."""
-        op = self.op
-        return op.grouping if isinstance(op, Exchange) and op.grouping.size > 1 else None
+        grouping = self.op.over
+        return grouping if grouping and grouping.size > 1 and self.op.traffic else None
 
     def with_blocks(self, change: Callable[[Block], Iterable[Step]]) -> Step:
         if not self.blocks:
@@ -72,6 +101,13 @@ def walk(block: Iterable[Step]) -> Iterator[Step]:
 def groupings_in(block: Iterable[Step]) -> tuple[Grouping, ...]:
     """The groupings over which these steps call MPI, in order of first use."""
     return tuple(dict.fromkeys(step.grouping for step in walk(block) if step.grouping))
+
+
+def kernel_scratch(block: Block) -> int:
+    """The most working memory that one of these steps' kernels says it needs."""
+    kernels = (kernel for step in walk(block) if not step.blocks for kernel in step.kernels)
+    distinct = {(k.op, *(view.spec for view in k.operands)): k for k in kernels}
+    return int(max((kernel.kernel_cost.scratch for kernel in distinct.values()), default=0))
 
 
 @dataclass(frozen=True)
@@ -109,11 +145,12 @@ class VariableSlot:
 
 @dataclass(frozen=True)
 class Memory:
-    """Each buffer's offset in its replica's persistent or temporary memory."""
+    """Each buffer's offset in its replica's persistent, temporary or scratch memory."""
 
     offsets: dict[Buffer, int] = field(default_factory=dict)
     persistent_bytes: int = 0
     temporary_bytes: int = 0
+    scratch_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -129,7 +166,6 @@ class Program:
     inputs: tuple[StreamSlot, ...]
     outputs: tuple[StreamSlot, ...]
     memory: Memory = field(default_factory=Memory)
-    message_limit: int = MESSAGE_LIMIT
 
     def __getstate__(self) -> tuple[list[Step], dict[str, object]]:
         # Pickle recurses, but not into a step that it has met, so the innermost steps go first.
@@ -157,16 +193,6 @@ class Program:
             return (step.with_blocks(changed) for step in map(change, block) if step)
 
         return self.with_blocks(changed)
-
-    def mpi_calls(self, step: Step) -> list[MpiCall]:
-        """The MPI calls that a step makes each time it runs, without those of its blocks."""
-        if isinstance(step.op, Exchange):
-            specs = [view.spec for view in step.inputs]
-            return step.op.mpi_calls(specs, self.options.reproducible, self.message_limit)
-        if isinstance(step.op, Branch) and groupings_in([step]):
-            # The replicas concerned first exchange their conditions, a byte each.
-            return [MpiCall("Allgather", max(map(len, joined_groups(groupings_in([step])))))]
-        return []
 
 
 def joined_groups(groupings: Iterable[Grouping]) -> list[list[int]]:

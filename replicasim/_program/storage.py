@@ -21,6 +21,13 @@ class Lifetime(Enum):
     CONSTANT = auto()
     # Persistent, and outside the tiles. The first axis is the entries.
     REMOTE = auto()
+    # Working memory of one step.
+    SCRATCH = auto()
+
+
+def aligned(nbytes: int) -> int:
+    """The room that a buffer takes: whole cache lines, and at least one."""
+    return (nbytes // -64 or -1) * -64
 
 
 @dataclass(eq=False, slots=True)
@@ -109,6 +116,18 @@ class View:
     def is_whole(self) -> bool:
         """Whether it is all of its buffer, in order."""
         return math.prod(self.window.shape) == self.buffer.spec.nelms and self.window.is_dense
+
+    def reshape(self, shape: Shape, /) -> View:
+        window = self.window.reshape(shape)
+        assert window is not None
+        return self._with(window)
+
+    def __getitem__(self, slices: tuple[slice, ...], /) -> View:
+        return self._with(self.window[slices])
+
+    def _with(self, window: Window) -> View:
+        """For lowered steps only, since it keeps no path."""
+        return View(self.buffer, window, self.name, TensorSpec(window.shape, self.spec.dtype))
 
     def through(self, op: ViewOp, name: str, spec: TensorSpec) -> View | None:
         """The view that `op` takes of this one, or None if strides cannot express it."""

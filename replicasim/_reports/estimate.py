@@ -3,7 +3,7 @@
 from replicasim._cost.machine import DEFAULT, Machine
 from replicasim._cost.timing import timing
 from replicasim._cost.work import workload
-from replicasim._passes.memory import plan_memory
+from replicasim._passes.finish import finish
 from replicasim._passes.pipeline import Compiled, collector_paused
 from replicasim._program.program import Program
 from replicasim._reports.schedule import Json, totals
@@ -19,7 +19,7 @@ def estimate(compiled: Compiled, machine: Machine = DEFAULT) -> Json:
             "nodes": -(-replicas // machine.node.replicas),
             "extrapolated": replicas > machine.measured_replicas,
             **_figures(compiled.program, machine),
-            "unmerged": _figures(plan_memory(compiled.unmerged), machine),
+            "unmerged": _figures(finish(compiled.unmerged), machine),
         }
 
 

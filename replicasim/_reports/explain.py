@@ -7,7 +7,6 @@ from replicasim._passes.merge import merge_class, whole_bytes
 from replicasim._program.options import Options
 from replicasim._program.program import Block, Program, Step, walk
 from replicasim._support.words import byte_size
-from replicasim.ops.collectives._exchange import Exchange
 
 
 def explain(program: Program) -> dict[Step, str]:
@@ -57,14 +56,13 @@ def _members(step: Step) -> tuple[Step, ...]:
 
 
 def _traits(step: Step) -> dict[str, str]:
-    assert isinstance(step.op, Exchange)
-    op = step.op.members[0]
-    reduction = getattr(op, "reduction", None)
+    op = step.op
+    assert op.traffic
     return {
-        "kind": op.kind,
+        "kind": op.traffic.kind,
         "dtype": step.inputs[0].spec.dtype.name,
-        "grouping": str(op.grouping),
-        "reduction": reduction.value if reduction else "none",
+        "grouping": str(op.over),
+        "reduction": op.reduces_by or "none",
     }
 
 
@@ -79,6 +77,8 @@ def _mismatch(step: Step, other: Step, options: Options) -> str | None:
         return f"{own['kind']} is not among the merge kinds"
     if any(merge_class(_members(call)[0], options) is None for call in (step, other)):
         return "merge_only leaves one of them out"
+    if _members(step)[0].op.merge_key != _members(other)[0].op.merge_key:
+        return "they send between different members"
     return None
 
 

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from replicasim._ir.op import Activity
 from replicasim._program.program import joined_groups
 from replicasim._reports.recording import Place, Totals
-from replicasim._runtime.execute.recorder import Kind
 from replicasim._support.arrays import Array
 from replicasim._support.words import counted, printable, replica_list
 
 _ROWS = 15
-_TIMES = ("total", *(kind.name.lower() for kind in Kind))
+_TIMES = ("total", *(kind.name.lower() for kind in Activity))
 
 
 def profile_lines(totals: Totals) -> Iterator[str]:
@@ -51,8 +51,8 @@ def _breakdown(totals: Totals, title: str, name_of: Callable[[Place], str]) -> I
 
 def _slowest(totals: Totals, line_of: Callable[[Place], str]) -> Iterator[str]:
     """The slowest works longest. In total time all are alike, since the others wait for it."""
-    communication = totals.nanoseconds[..., Kind.COMMUNICATION].sum(1)
-    work = totals.nanoseconds[..., [Kind.COMPUTE, Kind.REORDER]].sum(2)
+    communication = totals.nanoseconds[..., Activity.COMMUNICATION].sum(1)
+    work = totals.nanoseconds[..., [Activity.COMPUTE, Activity.REORDER]].sum(2)
     if not work.any():
         return
     slowest = int(work.sum(1).argmax())

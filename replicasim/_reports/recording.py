@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from replicasim._ir.grouping import Grouping
+from replicasim._ir.op import Activity
 from replicasim._program.program import Program, groupings_in, walk
 from replicasim._reports.schedule import Json, describe_steps
-from replicasim._runtime.execute.recorder import Kind, Sink, Timing
+from replicasim._runtime.execute.recorder import Sink, Timing
 from replicasim._support.arrays import Array
 from replicasim._support.source import Source
 
@@ -34,7 +35,7 @@ class Totals:
         self.groupings: set[Grouping] = set()
         self.places: dict[Place, int] = {}
         # By replica, place and kind; and by place, summed over the replicas.
-        self.nanoseconds: Array = np.zeros((replicas, 0, len(Kind)), np.int64)
+        self.nanoseconds: Array = np.zeros((replicas, 0, len(Activity)), np.int64)
         self.calls: Array = np.zeros(0, np.int64)
 
     def admit(self, program: Program) -> Array:
@@ -112,7 +113,7 @@ class Recording:
         return SessionRecord(
             self._session_count,
             list(describe_steps(program, program.steps, {})) if self.limit else [],
-            [getattr(step.op, "grouping", None) for step in walk(program.steps)],
+            [step.op.over for step in walk(program.steps)],
             totals.admit(program),
         )
 

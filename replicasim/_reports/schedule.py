@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from replicasim._ir.grouping import Grouping
+from replicasim._passes.lower import lower
 from replicasim._passes.pipeline import Compiled
 from replicasim._program.program import Block, Branch, Loop, Program, Step
 from replicasim._program.storage import View
 from replicasim._reports.explain import explain
-from replicasim.ops.collectives._exchange import Exchange, Grouped
 
 Json = dict[str, Any]
 
@@ -24,7 +24,7 @@ class Totals(NamedTuple):
 def totals(program: Program, block: Block) -> Totals:
     steps = calls = nbytes = 0
     for step in block:
-        own = program.mpi_calls(step)
+        own = step.mpi_calls
         nested = [totals(program, inner) for inner in step.blocks] or [Totals()]
         times = step.op.count if isinstance(step.op, Loop) else 1
         steps += 1 + times * max(inner.steps for inner in nested)
@@ -37,7 +37,7 @@ def totals(program: Program, block: Block) -> Totals:
 
 def schedule(compiled: Compiled, explained: bool = False) -> Json:
     """The JSON of `replicasim schedule`."""
-    program, unmerged = compiled.program, compiled.unmerged
+    program, unmerged = compiled.program, lower(compiled.unmerged)
     reasons = explain(program) if explained else {}
     before, after = totals(unmerged, unmerged.run), totals(program, program.run)
 
@@ -68,9 +68,10 @@ def describe_steps(
     """An entry for each step. Those in a loop or branch follow it, one level deeper."""
     for step in block:
         entry = _describe(step) | {"depth": depth, "times": times, "branch": branch}
-        calls = program.mpi_calls(step)
+        calls = step.mpi_calls
         entry |= {"mpi_calls": len(calls), "mpi_bytes": sum(call.nbytes for call in calls)}
         entry["members"] = [_describe(member) for member in step.merged]
+        entry["parts"] = [part.op.label for part in step.parts or ()]
         if step in reasons:
             entry["not_merged"] = reasons[step]
         if isinstance(step.op, Loop):
@@ -86,16 +87,15 @@ def describe_steps(
 
 def _describe(step: Step) -> Json:
     op = step.op
-    reduction = getattr(op.members[0], "reduction", None) if isinstance(op, Exchange) else None
     return {
         "op": op.label,
         "inputs": [_tensor(view) for view in step.inputs],
         "outputs": [_tensor(view) for view in step.outputs],
         "bytes": max(sum(view.spec.nbytes for view in side) for side in (step.inputs, step.outputs))
-        if isinstance(op, Exchange) or not step.outputs
+        if op.traffic or not step.outputs
         else sum(view.spec.nbytes for view in step.outputs),
-        "grouping": describe_grouping(op.grouping) if isinstance(op, Grouped) else None,
-        "reduction": reduction and reduction.value,
+        "grouping": describe_grouping(op.over) if op.over else None,
+        "reduction": op.reduces_by,
         "reordered": getattr(op, "reorder", None) is not None,
         "file": step.source.file,
         "line": step.source.line,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replicasim._analysis.layouts import Layouts, itemsize, keeps_positions
+from replicasim._analysis.layouts import Layouts, itemsize
 from replicasim._analysis.lifetimes import Timeline
 from replicasim._analysis.shard_tracer import whole_and_shard
 from replicasim._ir.tensor import Tensor
@@ -163,7 +163,7 @@ class TileReport:
                 continue
             if wish := op.layout(index, x.spec, self.target, self._layouts.of(x)._first_tile):
                 yield x, wish
-            elif keeps_positions(op) and x.spec.shape == step.outputs[0].spec.shape:
+            elif op.keeps_positions and x.spec.shape == step.outputs[0].spec.shape:
                 yield x, self._layouts.of(step.outputs[0])
 
     def _describe_ipu(self, memory: IpuMemory) -> Json:

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
+from replicasim._ir.op import Activity
 from replicasim._reports.recording import Recording, Run, SessionRecord
 from replicasim._reports.schedule import Json
-from replicasim._runtime.execute.recorder import Kind
 from replicasim._support.words import counted, number_list
 
 _BLOCKS = {"run": "run", "push": "write weights", "fetch": "read weights"}
-_KINDS = [kind.name.lower() for kind in Kind]
+_KINDS = [kind.name.lower() for kind in Activity]
 # Every slice repeats its step's text, so a bound on the file needs a bound on that.
 _LONGEST_TEXT = 300
 

@@ -1,5 +1,6 @@
 from replicasim._analysis.partitions import Partitions
 from replicasim._ir.grouping import Grouping
+from replicasim._ir.traffic import Share
 
 
 def test_one_object_stands_for_each_partition():
@@ -20,6 +21,9 @@ def test_a_meet_keeps_together_what_both_do():
 def test_groups_pool_only_with_those_that_match_member_by_member():
     family = Partitions(6)
     pairs = family.by("aabbcc")
-    assert family.by("xyxyyx").pooled(pairs).sets == [[0, 1, 2, 3], [4, 5]]
-    assert family.nowhere.pooled(pairs) is pairs
+    assert family.by("xyxyyx").exchanged(pairs, [Share(range(2))] * 2).sets == [
+        [0, 1, 2, 3],
+        [4, 5],
+    ]
+    assert family.nowhere.exchanged(pairs, [Share(range(2))] * 2) is pairs
     assert family.by("abbacc").positions.sets == [[0, 1, 4], [2, 3, 5]]

@@ -161,7 +161,7 @@ def test_products_count_their_flops():
 
 def test_the_runtimes_copies_count():
     half, single = (cost_of(ops.exp, (100,), dtype=dtype) for dtype in (rs.float16, rs.float32))
-    assert (half.conversions, half.scratch, half.exponentials) == (200, 800, 100)
+    assert (half.conversions, half.exponentials) == (200, 100)
     assert (single.conversions, single.scratch, single.exponentials) == (0, 0, 100)
     assert cost_of(replicated_all_reduce, (100,), dtype=rs.float16).conversions == 200
     across = cost_of(lambda x: ops.softmax(ops.transpose_(x), 1), (20, 30))

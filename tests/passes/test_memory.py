@@ -3,28 +3,19 @@
 import pytest
 
 import replicasim as rs
-from replicasim._runtime.execute.replica import Replica
+from replicasim._ir.op import Activity
 from replicasim.ops.collectives import replicated_all_reduce, replicated_all_reduce_
 from tests.harness import store
 from tests.passes.programs import compiled, load, weight
 
 
-class Unconnected:
-    """A group to bind against, for programs that are never run."""
-
-    def all_reduce(self, out, x, reduction):
-        return ["Allreduce"]
+def packing_copies(program):
+    return sum(part.op.activity is Activity.REORDER for part in exchange_of(program).parts)
 
 
 def exchange_of(program):
     (step,) = (step for step in program.run if step.grouping)
     return step
-
-
-def packing_copies(program):
-    step = exchange_of(program)
-    bound = Replica(program, 0, {(step.grouping,): Unconnected()})._blocks["run"]
-    return bound.steps.count(step) - 1
 
 
 @pytest.mark.parametrize("reduce", [replicated_all_reduce, replicated_all_reduce_])

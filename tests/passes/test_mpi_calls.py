@@ -1,7 +1,5 @@
 """The calls that a run really makes, counted at the communicator."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -62,7 +60,7 @@ def test_no_message_passes_the_limit(limit, expected):
 
 def predicted(program, block):
     for step in block:
-        yield from program.mpi_calls(step)
+        yield from ((call.name, call.nbytes) for call in step.mpi_calls)
         if isinstance(step.op, Loop):
             yield from list(predicted(program, step.blocks[0])) * step.op.count
 
@@ -74,13 +72,13 @@ def test_programs_predict_their_calls(settings, limit):
 
     def check(recipe):
         generated = recipe.build()
-        program = replace(compile_ir(generated.ir, options).program, message_limit=limit)
         with (
             message_limit(limit),
             counted_calls() as calls,
             rs.Session(generated.ir, options=options) as session,
         ):
             session.run(generated.runs[0])
+            program = compile_ir(generated.ir, options).program
         assert calls == list(predicted(program, program.run))
         names.update(name for name, _ in calls)
 

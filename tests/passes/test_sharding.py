@@ -160,7 +160,7 @@ def test_uneven_gathers_in_one_call_put_no_padding_in_place_of_data(merge):
         streams = [store(replicated_all_gather(shard)) for shard in shards]
     options = rs.Options(merge=merge)
     program = compile_ir(ir, options).program
-    assert sum(len(program.mpi_calls(step)) for step in program.run) == (1 if merge else 2)
+    assert sum(len(step.mpi_calls) for step in program.run) == (1 if merge else 2)
     outputs, _ = run(ir, options)
     for stream, data in zip(streams, datas, strict=True):
         np.testing.assert_array_equal(outputs[stream], [data] * 4)

@@ -6,13 +6,14 @@ import pytest
 
 import replicasim as rs
 from replicasim import ops
+from replicasim._ir.op import Activity
 from replicasim._passes.pipeline import compile_ir
 from replicasim._program.options import Options
 from replicasim._program.program import walk
 from replicasim._reports.recording import Recording
 from replicasim._runtime.execute import recorder
 from replicasim._runtime.execute.executor import BoundBlock
-from replicasim._runtime.execute.recorder import Kind, Recorder, clock_offset
+from replicasim._runtime.execute.recorder import Recorder, clock_offset
 from replicasim._runtime.execute.replica import Replica
 from replicasim._support import script_context
 from tests.harness import store
@@ -52,9 +53,9 @@ def sharded(x):
     ("collective", "dtype", "kinds"),
     [
         (lambda x: collectives.replicated_all_reduce(x), np.float32, set()),
-        (lambda x: collectives.replicated_all_reduce(x, "mean"), np.float32, {Kind.COMPUTE}),
-        (lambda x: collectives.replicated_all_reduce(x), np.float16, {Kind.COMPUTE}),
-        (lambda x: collectives.replicated_all_gather(sharded(x)), np.float32, {Kind.REORDER}),
+        (lambda x: collectives.replicated_all_reduce(x, "mean"), np.float32, {Activity.COMPUTE}),
+        (lambda x: collectives.replicated_all_reduce(x), np.float16, {Activity.COMPUTE}),
+        (lambda x: collectives.replicated_all_gather(sharded(x)), np.float32, {Activity.REORDER}),
     ],
 )
 def test_a_collective_is_split_by_kind(collective, dtype, kinds):
@@ -67,7 +68,7 @@ def test_a_collective_is_split_by_kind(collective, dtype, kinds):
     totals = recording.totals[2]
     places = [index for place, index in totals.places.items() if "replicated" in place.op]
     spent = totals.nanoseconds[:, places].sum((0, 1))
-    assert {kind for kind in Kind if spent[kind]} == {Kind.COMMUNICATION, *kinds}
+    assert {kind for kind in Activity if spent[kind]} == {Activity.COMMUNICATION, *kinds}
     assert not recording.first
 
 

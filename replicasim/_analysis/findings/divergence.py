@@ -14,9 +14,6 @@ from replicasim._program.program import VariableSlot, walk
 from replicasim._support.source import Source
 from replicasim.ops._transfers.host import HostLoad
 from replicasim.ops._transfers.remote import RemoteTransfer
-from replicasim.ops.collectives._exchange import Exchange, Grouped
-from replicasim.ops.collectives._gather import OwnSlice, ShardSlice
-from replicasim.ops.collectives._reduce import AllReduce
 
 
 @dataclass(eq=False)
@@ -104,8 +101,8 @@ class _Search:
 
     def slices(self) -> Iterator[_Fault]:
         for version in self.versions.all:
-            if (step := version.step) and isinstance(step.op, ShardSlice | OwnSlice):
-                name, wanted = step.inputs[0].name, self.equality.partitions.of(step.op.grouping)
+            if (step := version.step) and step.op.cuts and step.op.over and not step.op.traffic:
+                name, wanted = step.inputs[0].name, self.equality.partitions.of(step.op.over)
                 if trail := self._trail(version.inputs[0], wanted):
                     yield _Fault(
                         "unreduced-slice",
@@ -162,7 +159,9 @@ def _last_stretch(trail: Trail) -> Iterator[Trail]:
     while here:
         yield here
         step = here.version.step
-        if step and not (step.op.elementwise or isinstance(step.op, Grouped | RemoteTransfer)):
+        if step and not (
+            step.op.elementwise or step.op.over or isinstance(step.op, RemoteTransfer)
+        ):
             return
         here = here.before
 
@@ -191,10 +190,10 @@ def _explanation(fault: _Fault, search: _Search) -> Iterator[str]:
     start = search.start_of(fault)
     survived = fault.trail.survived.step if fault.trail.survived else None
     origin, cure = _origin(start, search.equality)
-    if survived and isinstance(survived.op, Grouped):
+    if survived and survived.op.over:
         yield (
             f"The difference starts at {origin}, and {survived.op.label} ({survived.source}) over "
-            f"{described(survived.op.grouping)} does not remove it."
+            f"{described(survived.op.over)} does not remove it."
         )
     else:
         yield f"The difference starts at {origin} and no all-reduce removes it."
@@ -209,7 +208,7 @@ def _explanation(fault: _Fault, search: _Search) -> Iterator[str]:
         )
     elif survived and on_stretch and start.variable:
         yield f"All-reduce the partial results that are computed from '{start.variable.name}'."
-    elif survived and on_stretch and isinstance(survived.op, AllReduce):
+    elif survived and on_stretch and survived.op.all_reduces:
         yield f"Give the reduction at {survived.source} groups that hold those replicas together."
     elif survived and on_stretch:
         yield (
@@ -245,6 +244,6 @@ def _origin(start: SsaValue, equality: Equality) -> tuple[str, str | None]:
     place = f"{op.label} ({start.step.source})"
     if not op.deterministic:
         return place, "If equal inputs give that op equal results, declare it deterministic."
-    if isinstance(op, Exchange) and op.grouping.count > 1:
+    if op.traffic and op.over and op.over.count > 1:
         return place, None
     return place, "That op gives each member its own part; an all-gather puts the parts together."

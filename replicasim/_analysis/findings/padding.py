@@ -19,8 +19,6 @@ from replicasim._program.program import Step
 from replicasim._program.storage import View
 from replicasim._support.arrays import Array, kind_of
 from replicasim.ops._transfers.remote import RemoteTransfer
-from replicasim.ops.collectives._exchange import Grouped
-from replicasim.ops.collectives._reduce import AllReduce
 
 
 class _Fill(Enum):
@@ -63,7 +61,7 @@ def _keeps_places(user: SsaValue, source: SsaValue, length: int) -> bool:
     op, spec = user.step.op, user.view.spec
     if isinstance(op, RemoteTransfer):
         return source is user.inputs[0]
-    if not (op.elementwise or isinstance(op, AllReduce) or spec.meta_shape):
+    if not (op.keeps_positions or spec.meta_shape):
         return False
     reads = (view for view, given in zip(user.reads, user.inputs, strict=False) if given is source)
     return spec.nelms == length and any(view.spec.nelms == length for view in reads)
@@ -84,8 +82,8 @@ def _padded_part(version: SsaValue) -> Part | None:
     if (slot := version.variable) and slot.reorder:
         length, shards, whole = slot.view.spec.nelms, slot.reorder.shards, slot.spec.nelms
     elif version.step and version.view and version.step.op.cuts_shard:
-        assert isinstance(version.step.op, Grouped)
-        length, shards = version.view.spec.nelms, version.step.op.grouping.size
+        assert version.step.op.over
+        length, shards = version.view.spec.nelms, version.step.op.over.size
         whole = math.prod(version.view.spec.meta_shape)
     else:
         return None
@@ -96,7 +94,7 @@ def _reduces(version: SsaValue, padded: dict[SsaValue, Part]) -> bool:
     if version.step is None or version.view is None or version.view.spec.nelms != 1:
         return False
     op = version.step.op
-    if op.elementwise or op.moves_data or isinstance(op, Grouped):
+    if op.elementwise or op.moves_data or op.over:
         return False
     return any(_covers(view, given, padded) for view, given in _operands(version))
 
@@ -141,7 +139,7 @@ class _Padding:
         given = tuple(self._fills[source] for _, source in _operands(version))
         if step.op.cuts_shard:
             return 0
-        if isinstance(step.op, AllReduce):
+        if step.op.over and step.op.keeps_positions:
             return 0 if given == (0,) else _Fill.VARIES
         if isinstance(step.op, Copy | RemoteTransfer):
             return given[0]

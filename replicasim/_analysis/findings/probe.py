@@ -15,8 +15,6 @@ from replicasim._support.arrays import Array, Shape
 class _Bench:
     """As much of a replica as a pure kernel needs."""
 
-    reproducible = False
-
     def scratch(self, shape: Shape, dtype: DTypeLike) -> Array:
         return np.zeros(shape, dtype)
 
@@ -29,13 +27,12 @@ def probe(step: Step, inputs: Sequence[Array], result: View, length: int) -> Arr
     op = step.op
     if not op.deterministic or op.effect is not None:
         return None
-    widens = op.widens_half and not op.moves_data
 
     def operand(view: View, values: Array) -> Array:
         shape = view.spec.shape
         longest = shape.index(max(shape)) if shape else None
-        array = values.astype(view.spec.dtype.as_numpy())
-        array = array.astype(np.float32) if widens and view.spec.dtype._is_half else array
+        dtype = view.spec.dtype
+        array = values.astype(dtype.as_numpy()).astype(op.kernel_dtype(dtype).as_numpy())
         return array.reshape([values.size if axis == longest else 1 for axis in range(len(shape))])
 
     try:

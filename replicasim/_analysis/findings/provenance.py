@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from replicasim._analysis.equality import Equality
 from replicasim._analysis.partitions import Partition
 from replicasim._analysis.ssa import SsaValue
-from replicasim.ops.collectives._reduce import Reducing
 
 
 @dataclass(eq=False, slots=True)
@@ -24,7 +23,7 @@ class Trail:
 
     def extended(self, version: SsaValue) -> Trail:
         step = version.step
-        survived = version if step and isinstance(step.op, Reducing) else self.survived
+        survived = version if step and step.op.reduces_by else self.survived
         return Trail(version, self, self.start, self.length + 1, survived)
 
     @property

@@ -8,8 +8,6 @@ from replicasim._analysis.order_flow import OrderFlow
 from replicasim._analysis.ssa import SsaForm, SsaValue
 from replicasim._program.program import walk
 from replicasim.ops._transfers.remote import RemoteTransfer
-from replicasim.ops.collectives._gather import OwnSlice
-from replicasim.ops.collectives._reduce import ReduceScatter
 
 
 class _PlainSlices(OrderFlow):
@@ -53,7 +51,7 @@ def mixed_orders(versions: SsaForm) -> Iterator[Finding]:
                 assert cut
                 remedy = (
                     "Cut it with ops.collectives.replica_sharded_slice instead."
-                    if isinstance(cut.op, OwnSlice)
+                    if not cut.op.traffic
                     else "Give it configure_output_for_replicated_tensor_sharding=True."
                 )
                 yield finding(
@@ -70,6 +68,4 @@ def mixed_orders(versions: SsaForm) -> Iterator[Finding]:
 
 def _is_plain_cut(version: SsaValue) -> bool:
     op = version.step.op if version.step else None
-    if isinstance(op, ReduceScatter):
-        return not op.makes_shard and op.grouping.size > 1
-    return isinstance(op, OwnSlice) and op.grouping.size > 1
+    return bool(op and op.cuts and not op.cuts_shard and op.over and op.over.size > 1)

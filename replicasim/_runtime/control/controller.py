@@ -80,7 +80,7 @@ class Controller:
             handle = next(n for n in itertools.count() if n not in self.handles)
             self.handles.add(handle)
         loaded = Loaded(handle, program)
-        arguments = program.replicas, group_keys(program), program.message_limit, shipped
+        arguments = program.replicas, group_keys(program), shipped
         try:
             listener = script_context.current().listener
             mark_limit = listener.mark_limit(program) if listener else None

@@ -30,15 +30,15 @@ class Status(NamedTuple):
 
 def status_of(worker: Worker) -> Status:
     for replica in list(worker.replicas.values()):
-        if current := replica.flow.current:
+        if current := replica.executor.current:
             block, pending = current
             position = block.position(pending)
             if position >= 0:
-                joint = block.joints[position]
+                call = block.collectives[position]
                 return Status(
-                    (replica.flow.blocks_entered, id(block), position),
+                    (replica.executor.blocks_entered, id(block), position),
                     describe(block.steps[position]),
-                    joint.members if joint else (),
+                    call.members if call else (),
                     replica.program.options.timeout,
                 )
     return Status()

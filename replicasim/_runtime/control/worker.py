@@ -20,7 +20,7 @@ class Worker:
     def __init__(
         self,
         rank: int = 0,
-        open_groups: Callable[[int, Sequence[GroupKey], int], Groups] = lambda *_: {},
+        open_groups: Callable[[int, Sequence[GroupKey]], Groups] = lambda *_: {},
         close_groups: Callable[[Groups], None] = lambda _: None,
         blas_threads: int | None = None,
     ) -> None:
@@ -65,12 +65,11 @@ class Worker:
         handle: int,
         replicas: int,
         keys: Sequence[GroupKey],
-        limit: int,
         program: Program | bytes,
         mark_limit: int | None = None,
     ) -> None:
         # Communicators come first: if this rank then fails, no other is left waiting for it.
-        groups = self._groups[handle] = self._open_groups(replicas, keys, limit)
+        groups = self._groups[handle] = self._open_groups(replicas, keys)
         with collector_paused():
             loaded = pickle.loads(program) if isinstance(program, bytes) else program
             self.replicas[handle] = Replica(loaded, self.rank, groups, mark_limit)

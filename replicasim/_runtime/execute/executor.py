@@ -10,6 +10,7 @@ from operator import length_hint
 
 import numpy as np
 
+from replicasim._ir.op import Activity
 from replicasim._program.program import Step
 from replicasim._runtime.execute.report import Failure
 from replicasim._support.arrays import Array, Call
@@ -32,19 +33,21 @@ class CollectiveCall:
 @dataclass
 class BoundBlock:
     calls: list[Call] = field(default_factory=list)
-    # For each call, its step, and itself again if it is joint.
+    # For each call: its step, itself again if it is a collective call, and what it counts as.
     steps: list[Step] = field(default_factory=list)
-    joints: list[CollectiveCall | None] = field(default_factory=list)
+    collectives: list[CollectiveCall | None] = field(default_factory=list)
+    activities: list[Activity] = field(default_factory=list)
 
-    def add(self, step: Step, call: Call) -> None:
-        joint = call if isinstance(call, CollectiveCall) else None
-        self.calls.append(joint.call if joint else call)
+    def add(self, step: Step, call: Call, activity: Activity) -> None:
+        collective = call if isinstance(call, CollectiveCall) else None
+        self.calls.append(collective.call if collective else call)
         self.steps.append(step)
-        self.joints.append(joint)
+        self.activities.append(activity)
+        self.collectives.append(collective)
 
     @property
-    def is_joint(self) -> bool:
-        return any(self.joints)
+    def has_collectives(self) -> bool:
+        return any(self.collectives)
 
     def position(self, pending: Iterator[Call]) -> int:
         """The index of the call that was last taken from an iterator over the calls."""
@@ -88,7 +91,7 @@ class Executor:
             if outer is None:
                 self.failed_at = block.position(pending)
         for call in pending:
-            if block.joints[block.position(pending)]:
+            if block.collectives[block.position(pending)]:
                 try:
                     call()
                 except Exception:
@@ -101,7 +104,7 @@ class Executor:
     def loop(self, body: BoundBlock, count: int) -> None:
         for _ in range(count):
             self._run(body)
-            if self.failed and not body.is_joint:
+            if self.failed and not body.has_collectives:
                 break
         if self.failed:
             raise _Abandoned

@@ -7,24 +7,15 @@ becomes of the script or the ranks.
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import partial
 from time import perf_counter_ns
 from typing import Protocol
 
 import numpy as np
 
-from replicasim._program.program import Loop, Program, Step, walk
+from replicasim._program.program import Program, walk
 from replicasim._runtime.execute.executor import BoundBlock
-from replicasim._support.arrays import Array, Call
-from replicasim.ops.collectives._exchange import Grouped
-
-
-class Kind(IntEnum):
-    COMPUTE = 0
-    REORDER = 1
-    COMMUNICATION = 2
-
+from replicasim._support.arrays import Array
 
 # A part is a step's neighbouring calls of one kind. Its row holds the step's position in
 # `walk(program.steps)`, the kind, and whether the step begins with it.
@@ -66,15 +57,15 @@ class Recorder:
         self.start()
 
     def instrumented(self, block: BoundBlock) -> BoundBlock:
-        """The block with a mark before each part. Marks are not joint, so a failure skips them."""
+        """The block with a mark before each part. A failure skips marks, as it does kernels."""
         instrumented, previous = BoundBlock(), None
-        for step, call, joint in zip(block.steps, block.calls, block.joints, strict=True):
-            kind = _kind_of(step, call, joint is not None)
+        calls = zip(block.steps, block.calls, block.collectives, block.activities, strict=True)
+        for step, call, collective, kind in calls:
             if (step, kind) != previous:
-                instrumented.add(step, partial(self._mark, len(self._parts)))
+                instrumented.add(step, partial(self._mark, len(self._parts)), kind)
                 begins = previous is None or previous[0] is not step
                 self._parts.append((self._positions[step], kind, begins))
-            instrumented.add(step, joint or call)
+            instrumented.add(step, collective or call, kind)
             previous = step, kind
         return instrumented
 
@@ -105,25 +96,6 @@ class Recorder:
         self._visits[part] += 1
         self._part, self._since = part, now
         (self._first if len(self._first) < self._half else self._latest).append((part, now))
-
-
-def _kind_of(step: Step, call: Call, is_joint: bool) -> Kind:
-    # A loop is joint for its body's sake. A joint branch does exchange its condition.
-    if is_joint and not isinstance(step.op, Loop):
-        return Kind.COMMUNICATION
-    if isinstance(step.op, Grouped) and not _calculates(call):
-        return Kind.REORDER
-    return Kind.COMPUTE
-
-
-def _calculates(call: Call) -> bool:
-    """Whether a call of a collective's changes values. The others only move them."""
-    function, arguments = (call.func, call.args) if isinstance(call, partial) else (call, ())
-    if getattr(function, "__name__", "") == "__setitem__":
-        return bool(function.__self__.dtype != arguments[-1].dtype)  # type: ignore[union-attr]
-    # What is written in Python is a reduction's arithmetic, unless it is the balanced reorder's.
-    module = getattr(function, "__module__", None) or ""
-    return isinstance(function, np.ufunc) or module.startswith("replicasim.ops.")
 
 
 def clock_offset(read_clock: Callable[[], int], rounds: int = 5) -> int:

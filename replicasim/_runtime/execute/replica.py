@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from replicasim._ir.grouping import Grouping
-from replicasim._ir.op import bind_copy
+from replicasim._ir.op import Activity
 from replicasim._ir.replica import Group
 from replicasim._program.program import (
     Block,
@@ -21,14 +21,14 @@ from replicasim._program.program import (
     Step,
     groupings_in,
     joined_groups,
+    kernel_scratch,
     walk,
 )
-from replicasim._program.storage import Buffer, Lifetime, View
+from replicasim._program.storage import Buffer, Lifetime, View, aligned
 from replicasim._runtime.execute.executor import BoundBlock, CollectiveCall, Executor, Vote
 from replicasim._runtime.execute.recorder import Recorder
 from replicasim._runtime.execute.report import Report, describe
 from replicasim._runtime.execute.staging import StreamStaging
-from replicasim._runtime.execute.updates import with_updates_joined
 from replicasim._support.arrays import Array, Call, Shape, aligned_bytes, kind_of
 from replicasim.errors import KernelError, RunError
 
@@ -65,15 +65,20 @@ class Replica:
     ) -> None:
         """With a `mark_limit`, its runs are timed."""
         self.program, self.index = program, index
-        self.reproducible = program.options.reproducible
-        self.flow = Executor()
+        self.executor = Executor()
         self._recorder = None if mark_limit is None else Recorder(program, mark_limit)
         self._groups = groups
-        self._persistent = aligned_bytes(program.memory.persistent_bytes)
-        self._temporary = aligned_bytes(program.memory.temporary_bytes)
+        persistent = aligned_bytes(program.memory.persistent_bytes)
+        self._memory = {
+            Lifetime.PERSISTENT: persistent,
+            Lifetime.REMOTE: persistent,
+            Lifetime.TEMPORARY: aligned_bytes(program.memory.temporary_bytes),
+            Lifetime.SCRATCH: aligned_bytes(program.memory.scratch_bytes),
+        }
         self._arrays: dict[View, Array] = {}
-        self._scratch: list[Array] = []
-        self._scratch_in_use = 0
+        # What the kernels' costs declare, then room for what they leave out, such as scalars.
+        self._scratch = [aligned_bytes(kernel_scratch(program.steps) + 4096), aligned_bytes(0)]
+        self._scratch_used = [0, 0]
         self._printed: list[str] = []
 
         inbox = StreamStaging(program.inputs, program.host_transfers)
@@ -95,7 +100,7 @@ class Replica:
         counts = self._transfers = dict.fromkeys(self._streams, 0)
         if recorder := self._recorder:
             recorder.start()
-        failure = self.flow.start(self._blocks[block])
+        failure = self.executor.start(self._blocks[block])
         timing = recorder.finish(failure.cause if failure else None) if recorder else None
         full = self.program.host_transfers
         short = {s.name: counts[s.name] for s in self.program.outputs if counts[s.name] < full}
@@ -106,15 +111,15 @@ class Replica:
         return Report(failure, printed, short, timing, harmless)
 
     def _steps_taken(self, name: BlockName) -> Iterator[Step]:
-        """Those that a failed run started: all up to the failure, then only the joint ones."""
+        """Those that a failed run started: all up to the failure, then only collectives."""
         block = self._blocks[name]
-        for position, (step, joint) in enumerate(zip(block.steps, block.joints, strict=True)):
-            if joint or position <= self.flow.failed_at:
+        for position, (step, shared) in enumerate(zip(block.steps, block.collectives, strict=True)):
+            if shared or position <= self.executor.failed_at:
                 yield step
 
     def clear(self) -> None:
         """Forget all that lasts from run to run, as if newly loaded."""
-        self._persistent[:] = 0
+        self._memory[Lifetime.PERSISTENT][:] = 0
 
     def write(self, values: Mapping[int, Array]) -> None:
         """Set variables, given by their positions in the program. Any surplus is padding."""
@@ -139,14 +144,15 @@ class Replica:
     # What kernels may ask for.
 
     def scratch(self, shape: Shape, dtype: DTypeLike) -> Array:
-        size, slot = math.prod(shape) * np.dtype(dtype).itemsize, self._scratch_in_use
-        self._scratch_in_use += 1
-        if slot == len(self._scratch):
-            self._scratch.append(aligned_bytes(size))
-        elif self._scratch[slot].size < size:
-            # Earlier steps keep the old block, so doubling bounds what they all hold together.
-            self._scratch[slot] = aligned_bytes(max(size, 2 * self._scratch[slot].size))
-        return np.ndarray(shape, dtype, self._scratch[slot])
+        size, used = aligned(math.prod(shape) * np.dtype(dtype).itemsize), self._scratch_used
+        slot = int(used[0] + size > self._scratch[0].size)
+        if used[slot] + size > self._scratch[slot].size:
+            # Earlier kernels keep the old block, so doubling bounds what they all hold together.
+            self._scratch[slot] = aligned_bytes(
+                max(used[slot] + size, 2 * self._scratch[slot].size)
+            )
+        used[slot] += size
+        return np.ndarray(shape, dtype, self._scratch[slot], used[slot] - size)
 
     def group(self, grouping: Grouping) -> Group:
         return self._groups[grouping,]
@@ -173,9 +179,7 @@ class Replica:
             if buffer.data is not None:
                 memory, start = buffer.data, 0
             else:
-                temporary = buffer.lifetime is Lifetime.TEMPORARY
-                memory = self._temporary if temporary else self._persistent
-                start = self.program.memory.offsets[buffer]
+                memory, start = self._memory[buffer.lifetime], self.program.memory.offsets[buffer]
             strides = [stride * dtype.itemsize for stride in window.strides]
             start += window.offset * dtype.itemsize
             self._arrays[view] = np.ndarray(window.shape, dtype, memory, start, strides)
@@ -183,51 +187,43 @@ class Replica:
 
     def _bind_block(self, block: Block) -> BoundBlock:
         bound = BoundBlock()
-        # A recording has a time for each step of the schedule.
-        for step in block if self._recorder else with_updates_joined(block, self.program.memory):
-            self._scratch_in_use = 0
+        for step in block:
             try:
-                for call in self._bind_control(step) if step.blocks else self._bind_kernel(step):
-                    bound.add(step, call)
+                for call, activity in self._bind_step(step):
+                    bound.add(step, call, activity)
             except KernelError:
                 raise
             except Exception as error:
                 raise KernelError(f"{describe(step)} could not be bound: {error!r}") from error
         return self._recorder.instrumented(bound) if self._recorder else bound
 
-    def _bind_kernel(self, step: Step) -> Iterator[Call]:
-        """The op's calls, with copies around them for operands that it cannot take as they are."""
-        op = step.op
-        widens = op.widens_half and not op.moves_data
-        staged: dict[View, Array] = {}
-        for view in dict.fromkeys(step.inputs + step.outputs):
-            array = self._array(view)
-            if widens and view.spec.dtype._is_half:
-                staged[view] = self.scratch(array.shape, np.float32)
-            elif not (op.strided or array.flags.c_contiguous):
-                staged[view] = self.scratch(array.shape, array.dtype)
-            if view in staged and view in step.inputs:
-                yield bind_copy(staged[view], array)
-
-        operands = [*step.outputs, *step.inputs, *([step.staging] if step.staging else [])]
-        yield from op.bind(self, *(staged[v] if v in staged else self._array(v) for v in operands))
-        yield from (bind_copy(self._array(v), staged[v]) for v in step.outputs if v in staged)
+    def _bind_step(self, step: Step) -> Iterator[tuple[Call, Activity]]:
+        if step.blocks:
+            activity = Activity.COMMUNICATION if step.mpi_calls else Activity.COMPUTE
+            yield from ((call, activity) for call in self._bind_control(step))
+            return
+        for kernel in step.kernels:
+            self._scratch_used = [0, 0]
+            for call in kernel.op.bind(self, *map(self._array, kernel.operands)):
+                yield call, kernel.op.activity
 
     def _bind_control(self, step: Step) -> Iterator[Call]:
         blocks = [self._bind_block(block) for block in step.blocks]
         if isinstance(step.op, Loop):
-            loop = partial(self.flow.loop, blocks[0], step.op.count)
-            yield CollectiveCall(loop) if blocks[0].is_joint else loop
+            loop = partial(self.executor.loop, blocks[0], step.op.count)
+            yield CollectiveCall(loop) if blocks[0].has_collectives else loop
             return
         condition = self._array(step.inputs[0])
         if key := groupings_in([step]):
             members = members_of(key, self.index)
             own, votes = np.zeros(1, np.uint8), np.zeros((len(members), 1), np.uint8)
-            (exchange,) = self._groups[key].all_gather(votes, own)
+            exchange = self._groups[key].bind("Allgather", own, votes)
             vote = Vote(members, own, votes[:, 0], exchange)
-            yield CollectiveCall(partial(self.flow.voted_branch, condition, blocks, vote), members)
+            yield CollectiveCall(
+                partial(self.executor.voted_branch, condition, blocks, vote), members
+            )
         else:
-            yield partial(self.flow.branch, condition, blocks)
+            yield partial(self.executor.branch, condition, blocks)
 
 
 def _checksum(array: Array) -> int:

@@ -11,8 +11,9 @@ from replicasim._ir.op import bind_copy
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
+from replicasim._ir.traffic import Share
 from replicasim._support.arrays import Array, Call
-from replicasim.ops.collectives._exchange import Grouped, grouping_of
+from replicasim.ops.collectives._collective import Grouped, grouping_of
 
 
 class ReplicaIndex(Grouped):
@@ -20,6 +21,9 @@ class ReplicaIndex(Grouped):
 
     def infer(self) -> TensorSpec:
         return TensorSpec((), dtypes.int32)
+
+    def made_from(self, position: int) -> Share:
+        return Share((), position)
 
     def bind(self, replica: Replica, out: Array) -> Iterable[Call]:
         yield bind_copy(out, np.array(self.grouping.position_of(replica.index), np.int32))

@@ -12,10 +12,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from replicasim._ir.cost import Cost
-from replicasim._ir.op import bind_copy
-from replicasim._ir.replica import NativeReduction, Replica
-from replicasim._support.arrays import Array, Call, same_memory
+from replicasim._ir.cost import Cost, passes
+from replicasim._ir.op import Op, bind_copy
+from replicasim._ir.replica import Mpi, Replica
+from replicasim._ir.spec import TensorSpec
+from replicasim._support.arrays import Array, Call
 from replicasim.ops._math.arithmetic import bind_divide
 
 CollectiveOps = Literal["add", "mean", "mul", "min", "max", "and", "or", "square_add"]
@@ -44,24 +45,24 @@ def to_collective_op(op: CollectiveOps) -> Reduction:
         raise ValueError(f"There is no collective op {op!r}. Choose from {names}.") from None
 
 
-_NATIVE: dict[Reduction, NativeReduction] = {
-    Reduction.ADD: "sum",
-    Reduction.MEAN: "sum",
-    Reduction.SQUARE_ADD: "sum",
-    Reduction.MUL: "product",
-    Reduction.MIN: "min",
-    Reduction.MAX: "max",
-    Reduction.AND: "and",
-    Reduction.OR: "or",
+_NATIVE: dict[Reduction, Mpi] = {
+    Reduction.ADD: Mpi.SUM,
+    Reduction.MEAN: Mpi.SUM,
+    Reduction.SQUARE_ADD: Mpi.SUM,
+    Reduction.MUL: Mpi.PROD,
+    Reduction.MIN: Mpi.MIN,
+    Reduction.MAX: Mpi.MAX,
+    Reduction.AND: Mpi.BAND,
+    Reduction.OR: Mpi.BOR,
 }
 _TRUE_IF_ANY = (Reduction.ADD, Reduction.SQUARE_ADD, Reduction.MAX, Reduction.OR)
-_UFUNCS: dict[NativeReduction, np.ufunc] = {
-    "sum": np.add,
-    "product": np.multiply,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.logical_and,
-    "or": np.logical_or,
+_UFUNCS: dict[Mpi, np.ufunc] = {
+    Mpi.SUM: np.add,
+    Mpi.PROD: np.multiply,
+    Mpi.MIN: np.minimum,
+    Mpi.MAX: np.maximum,
+    Mpi.BAND: np.logical_and,
+    Mpi.BOR: np.logical_or,
 }
 
 
@@ -70,7 +71,7 @@ class Wire:
     """The form in which values of one dtype are reduced."""
 
     reduction: Reduction
-    native: NativeReduction
+    native: Mpi
     dtype: np.dtype[Any]
     # The members' values are brought together and reduced by NumPy, in replica order.
     ordered: bool
@@ -79,20 +80,24 @@ class Wire:
     def _keyed(self) -> bool:
         """Whether values travel as signed integers that sort as they do."""
         # MPI.MAX treats NaN differently on each rank, and libraries have got unsigned order wrong.
-        return self.native in ("min", "max") and self.dtype.kind in "fu" and not self.ordered
+        return self.native in (Mpi.MIN, Mpi.MAX) and self.dtype.kind in "fu" and not self.ordered
 
     @property
     def needs_encoding(self) -> bool:
         return self._keyed or self.reduction is Reduction.SQUARE_ADD
 
-    def carrier(self, values: Array) -> Array:
-        """Encoded values as MPI is to see them."""
+    @property
+    def carrier_dtype(self) -> str:
+        """The dtype as which MPI is to see encoded values."""
         if self._keyed:
-            return values.view(f"i{self.dtype.itemsize}")
+            return f"i{self.dtype.itemsize}"
         # C defines wrapping for unsigned arithmetic only, and the bits are the same.
-        if self.dtype.kind in "ib" and self.native not in ("min", "max"):
-            return values.view(f"u{self.dtype.itemsize}")
-        return values
+        if self.dtype.kind in "ib" and self.native not in (Mpi.MIN, Mpi.MAX):
+            return f"u{self.dtype.itemsize}"
+        return self.dtype.name
+
+    def carrier(self, values: Array) -> Array:
+        return values.view(self.carrier_dtype)
 
     def encode(self, values: Array) -> Iterator[Call]:
         """Make values of the wire's dtype ready to be reduced, in place."""
@@ -100,7 +105,7 @@ class Wire:
             yield partial(np.multiply, values, values, out=values)
         if self._keyed:
             if self.dtype.kind == "f":
-                winning_nan = np.copysign(np.nan, 1 if self.native == "max" else -1)
+                winning_nan = np.copysign(np.nan, 1 if self.native == Mpi.MAX else -1)
                 yield lambda: np.copyto(values, winning_nan, where=np.isnan(values))
             yield partial(_swap_keys_and_values, self.carrier(values), self.dtype.kind)
 
@@ -108,7 +113,7 @@ class Wire:
         """Finish the reduction of `members` encoded values, in place."""
         if self._keyed:
             yield partial(_swap_keys_and_values, self.carrier(values), self.dtype.kind)
-        if self.reduction is Reduction.MEAN and self.native == "sum" and members > 1:
+        if self.reduction is Reduction.MEAN and self.native == Mpi.SUM and members > 1:
             if self.dtype.kind == "f" and members.bit_count() == 1:
                 # Quicker than dividing, and for a power of two the same bits.
                 yield partial(np.multiply, values, self.dtype.type(1 / members), out=values)
@@ -124,35 +129,59 @@ class Wire:
         for index, part in enumerate(rest):
             yield partial(_UFUNCS[self.native], total if index else first, part, out=total)
 
-    def cost(self, encoded: int, decoded: int, members: int) -> Cost:
-        """Encoding and decoding these many values, and combining them if MPI does not."""
-        before, after = encoded * self.dtype.itemsize, decoded * self.dtype.itemsize
-        total = Cost(calls=1, streamed=2 * before) * (self.reduction is Reduction.SQUARE_ADD)
-        total += Cost(calls=1, streamed=2 * after) * (self.reduction is Reduction.MEAN)
-        total += Cost(calls=8, elements=2 * encoded + decoded) * self._keyed
-        return total + Cost(calls=members - 1, streamed=3 * before, scratch=before) * self.ordered
+    def decodes(self, members: int) -> bool:
+        return self._keyed or (self.reduction is Reduction.MEAN and members > 1)
+
+    def cost(self, values: TensorSpec) -> Cost:
+        """Encoding or decoding these values."""
+        return Cost(calls=4, elements=1.5 * values.nelms) if self._keyed else passes(values, 1)
+
+
+class Encode(Op):
+    wire: Wire
+
+    def bind(self, replica: Replica, values: Array, _: Array) -> Iterator[Call]:
+        return self.wire.encode(values)
+
+    def cost(self, values: TensorSpec, _: TensorSpec) -> Cost:
+        return self.wire.cost(values)
+
+
+class Decode(Encode):
+    members: int
+
+    def bind(self, replica: Replica, values: Array, _: Array) -> Iterator[Call]:
+        return self.wire.decode(replica, values, self.members)
+
+
+class Combine(Op):
+    """Reduces its input's rows in order."""
+
+    wire: Wire
+
+    def bind(self, replica: Replica, out: Array, rows: Array) -> Iterator[Call]:
+        return self.wire.combine(out[0], rows)
+
+    def cost(self, out: TensorSpec, rows: TensorSpec) -> Cost:
+        return passes(out, binary=rows.shape[0] - 1)
 
 
 @cache
 def wire_for(reduction: Reduction, dtype: np.dtype[Any], reproducible: bool) -> Wire:
     native = _NATIVE[reduction]
-    if dtype.kind == "b" or native in ("and", "or"):
-        return Wire(reduction, "or" if reduction in _TRUE_IF_ANY else "and", np.dtype(bool), False)
+    if dtype.kind == "b" or native in (Mpi.BAND, Mpi.BOR):
+        return Wire(
+            reduction, Mpi.BOR if reduction in _TRUE_IF_ANY else Mpi.BAND, np.dtype(bool), False
+        )
     if dtype.kind in "iu":
         # Open MPI's 8- and 16-bit sums saturate in some elements and wrap in others.
         width = 8 if reduction is Reduction.MEAN else max(4, dtype.itemsize)
         return Wire(reduction, native, np.dtype(f"{dtype.kind}{width}"), False)
     # MPI cannot order complex numbers, and with fused multiply-adds a*b and b*a may differ.
-    ordered = dtype.kind == "c" and native != "sum"
-    rounds = native in ("sum", "product")
+    ordered = dtype.kind == "c" and native != Mpi.SUM
+    rounds = native in (Mpi.SUM, Mpi.PROD)
     wide = np.promote_types(dtype, np.float32)
     return Wire(reduction, native, wide, ordered or (reproducible and rounds))
-
-
-def bind_move(out: Array, x: Array) -> Iterator[Call]:
-    """A copy that converts the dtype, unless the compiler put both in one place."""
-    if not same_memory(out, x):
-        yield bind_copy(out, x)
 
 
 def _swap_keys_and_values(bits: Array, kind: str) -> None:

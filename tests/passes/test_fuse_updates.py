@@ -4,7 +4,6 @@ import pytest
 import replicasim as rs
 from replicasim import ops
 from replicasim._passes.pipeline import compile_ir
-from replicasim._runtime.execute.updates import with_updates_joined
 
 # The third does not fill its cache line, so a gap follows it.
 SHAPES = [(4, 4), (32,), (3,), (16,), (2, 8)]
@@ -37,7 +36,7 @@ def test_like_updates_of_neighbours_are_one_and_give_the_same_values(case):
             update(w, g, rate, index)
 
     program = compile_ir(ir, rs.Options()).program
-    assert len(list(with_updates_joined(program.run, program.memory))) == 1 + joined
+    assert len(program.run) == 1 + joined
     with rs.Session(ir) as session:
         session.run()
     for index, (w, before, g) in enumerate(zip(weights, initial, gradients, strict=True)):

@@ -1,26 +1,55 @@
-"""One update over variables that lie side by side, in place of one for each.
+"""Fuse identical optimizer updates on contiguous variables into one call.
 
-A merged collective leaves its gradients side by side too, so a model's many small updates, which
+A merged collective leaves its gradients contiguous too, so a model's many small updates, which
 cost more to call than to do, often become one.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from replicasim._ir.op import Op
 from replicasim._ir.spec import TensorSpec
-from replicasim._program.program import Block, Memory, Step
+from replicasim._program.program import Block, Memory, Program, Step
 from replicasim._program.storage import Lifetime, View, Window
 
+# An update of 16-bit floats works on float32 copies, which should stay in the cache.
+_MOST_WIDENED_ELEMENTS = 2**15
 
-def with_updates_joined(block: Block, memory: Memory) -> Iterator[Step]:
-    run: list[Step] = []
-    for step in block:
-        if run and not _continues(run[-1], step, memory):
+
+class Fused(Op):
+    """Stands for its step's members. The step's one part does their work."""
+
+    each: Op
+
+    @property
+    def label(self) -> str:
+        return f"fused_{self.each.label}"
+
+
+def fuse_updates(program: Program) -> Program:
+    """It needs the memory plan, which tells what is contiguous."""
+
+    def fused(block: Block) -> Iterator[Step]:
+        run: list[Step] = []
+        elements = 0
+        for step in block:
+            size = step.outputs[0].spec.nelms if step.outputs else 0
+            if run and not (
+                _continues(run[-1], step, program.memory)
+                and (elements + size <= _MOST_WIDENED_ELEMENTS or not _widens(step))
+            ):
+                yield _as_one(run)
+                run, elements = [], 0
+            run.append(step.with_blocks(fused))
+            elements += size
+        if run:
             yield _as_one(run)
-            run = []
-        run.append(step)
-    if run:
-        yield _as_one(run)
+
+    return program.with_blocks(fused)
+
+
+def _widens(step: Step) -> bool:
+    return any(step.op.kernel_dtype(v.spec.dtype) is not v.spec.dtype for v in step.inputs)
 
 
 def _is_update(step: Step) -> bool:
@@ -55,8 +84,8 @@ def _continues(before: Step, step: Step, memory: Memory) -> bool:
         return a.spec.dtype is b.spec.dtype and memory.offsets[b.buffer] == end
 
     return (
-        _is_update(before)
-        and _is_update(step)
+        _is_update(step)
+        and _is_update(before)
         and (before.op, len(before.inputs)) == (step.op, len(step.inputs))
         and all(map(follows, before.inputs, step.inputs))
     )
@@ -73,4 +102,11 @@ def _as_one(run: Sequence[Step]) -> Step:
         return View(view.buffer, Window.dense(shape), view.name, TensorSpec(shape, view.spec.dtype))
 
     inputs = tuple(view if _is_factor(view) else extended(view) for view in first.inputs)
-    return replace(first, inputs=inputs, outputs=inputs[:1])
+    return Step(
+        Fused(first.op),
+        tuple(dict.fromkeys(view for step in run for view in step.inputs)),
+        tuple(step.outputs[0] for step in run),
+        first.source,
+        merged=tuple(run),
+        parts=(replace(first, inputs=inputs, outputs=inputs[:1]),),
+    )

@@ -1,0 +1,101 @@
+"""Spell out what each step runs, so that the replicas, the profile and the estimate agree on it.
+
+A kernel gets copies around it for operands that it cannot take as they are: 16-bit floats, and
+views that are not contiguous. A collective becomes its packing, MPI calls and unpacking.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from replicasim._ir.op import Copy, Move, Op
+from replicasim._ir.replica import MESSAGE_LIMIT
+from replicasim._ir.spec import TensorSpec
+from replicasim._program.program import Program, Step
+from replicasim._program.storage import Buffer, Lifetime, View, aligned
+from replicasim._support.arrays import Shape
+from replicasim.dtypes import dtype
+
+
+def lower(program: Program) -> Program:
+    """Without a memory plan it still gives the right MPI calls, but with more copies."""
+    lowering = _Lowering(program)
+    program = program.with_steps(lowering.lowered)
+    memory = replace(program.memory, offsets=lowering.offsets, scratch_bytes=lowering.size)
+    return replace(program, memory=memory)
+
+
+def _needs_copy(op: Op, view: View) -> bool:
+    own = view.spec.dtype
+    return op.kernel_dtype(own) is not own or not (op.strided or view.window.is_dense)
+
+
+class _Lowering:
+    """Scratch is a stack, which each step leaves empty."""
+
+    def __init__(self, program: Program) -> None:
+        self.reproducible, self.message_limit = program.options.reproducible, MESSAGE_LIMIT
+        self.offsets = dict(program.memory.offsets)
+        self.size = self._top = 0
+        self._scratch: dict[tuple[int, Shape, dtype], View] = {}
+
+    def lowered(self, step: Step) -> Step:
+        op = step.op
+        as_it_is = step.parts is None and type(op).lower is Op.lower
+        if step.blocks or (as_it_is and not any(_needs_copy(op, v) for v in step.operands)):
+            return step
+        self._step, self.staging = step, step.staging
+        self._parts: list[Step] = []
+        for kernel in step.kernels:
+            with self._copied(kernel.op, kernel.outputs, kernel.inputs) as (outputs, inputs):
+                kernel.op.lower(self, outputs, inputs)
+        return replace(step, parts=tuple(self._parts))
+
+    def scratch(self, shape: Shape, dtype: dtype) -> View:
+        key = self._top, shape, dtype
+        if key not in self._scratch:
+            placement = self._step.operands[0].buffer.placement
+            buffer = Buffer("scratch", TensorSpec(shape, dtype), Lifetime.SCRATCH, placement)
+            self._scratch[key], self.offsets[buffer] = buffer.whole(), self._top
+        self._top += aligned(self._scratch[key].spec.nbytes)
+        self.size = max(self.size, self._top)
+        return self._scratch[key]
+
+    def run(self, op: Op, outputs: Sequence[View], inputs: Sequence[View]) -> None:
+        with self._copied(op, outputs, inputs) as (results, operands):
+            self._parts.append(Step(op, operands, results, self._step.source))
+
+    def copy(self, out: View, x: View) -> None:
+        if out.spec.nelms and not self._same_memory(out, x):
+            packs = self._step.op.over and out.spec.dtype is x.spec.dtype
+            self._parts.append(Step(Move() if packs else Copy(), (x,), (out,), self._step.source))
+
+    @contextmanager
+    def _copied(
+        self, op: Op, outputs: Sequence[View], inputs: Sequence[View]
+    ) -> Iterator[tuple[tuple[View, ...], tuple[View, ...]]]:
+        """The operands in a form that the op can take. The results are copied back at the end."""
+        top, copies = self._top, {}
+        for view in dict.fromkeys([*inputs, *outputs]):
+            if _needs_copy(op, view):
+                copies[view] = self.scratch(view.spec.shape, op.kernel_dtype(view.spec.dtype))
+                if view in inputs:
+                    self.copy(copies[view], view)
+        yield tuple(copies.get(v, v) for v in outputs), tuple(copies.get(v, v) for v in inputs)
+        for view in outputs:
+            self.copy(view, copies.get(view, view))
+        self._top = top
+
+    def _same_memory(self, a: View, b: View) -> bool:
+        if a == b:
+            return True
+        placed = all(
+            view.buffer.lifetime is Lifetime.TEMPORARY
+            and view.buffer in self.offsets
+            and view.window.is_dense
+            for view in (a, b)
+        )
+        return placed and a.spec.dtype is b.spec.dtype and self._address(a) == self._address(b)
+
+    def _address(self, view: View) -> int:
+        return self.offsets[view.buffer] + view.window.offset * view.spec.dtype.as_numpy().itemsize
