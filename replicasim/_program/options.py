@@ -8,8 +8,12 @@ from typing import Literal
 from replicasim._ir.ir import Settings
 from replicasim._ir.tensor import Tensor
 from replicasim._tiles import Target
+from replicasim.ops.collectives._collective import Collective
 
-MERGE_KINDS = ("all-reduce", "reduce-scatter", "all-gather")
+# PopART's three come first.
+MERGE_KINDS = tuple(
+    dict.fromkeys(["all-reduce", "reduce-scatter", "all-gather", *Collective.kinds])
+)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -67,7 +67,7 @@ def test_the_script_is_told_how_many_replicas_there_are(tmp_path, flags, ranks, 
         (["missing.py"], "Cannot open the script 'missing.py': No such file"),
         (["--spmd", "missing.py"], "Cannot open the script 'missing.py': No such file"),
         (["--merge-limit", "lots", "model.py"], "'lots' is not a size"),
-        (["--merge-kinds", "broadcast", "model.py"], "merge_kinds has no 'broadcast'"),
+        (["--merge-kinds", "gossip", "model.py"], "merge_kinds has no 'gossip'"),
         (["--serial", "--contiguate", "model.py"], "(--contiguate) moves ops, but"),
     ],
 )

@@ -46,7 +46,7 @@ def options(ir):
 
 def calls(ir, **own):
     """How many calls each kind of collective takes."""
-    kinds = [s.op.members[0].kind for s in _compile(ir, own).program.run if s.grouping]
+    kinds = [s.op.traffic.kind for s in _compile(ir, own).program.run if s.grouping]
     return [kinds.count(kind) for kind in COLLECTIVES]
 
 

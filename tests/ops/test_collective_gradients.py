@@ -94,3 +94,31 @@ def test_the_local_identical_forms_reduce_in_one_direction(name, values, grads):
     parts = np.array([[1.0], [2.0]])
     assert evaluate(fn, *parts).tolist() == values
     assert np.concatenate(gradients(fn, *parts, seed=np.array([10.0, 20.0]))).tolist() == grads
+
+
+@pytest.mark.parametrize(
+    "name, arguments",
+    [
+        ("replicated_all_to_all", {"split_axis": 1, "concat_axis": 0}),
+        ("replicated_permute", {"pairs": [(0, 1)]}),
+        ("replicated_permute", {"pairs": [(1, 0), (1, 1)]}),
+        ("replicated_permute", {"pairs": []}),
+        ("replicated_broadcast", {"root": 1}),
+        ("replicated_reduce_scatter", {"op": "mean", "axis": 1}),
+        ("replicated_all_gather", {"axis": 1, "gradient": "reduce_scatter"}),
+        ("replicated_all_gather", {"output_shape": "new_axis", "gradient": "reduce_scatter"}),
+    ],
+    ids=str,
+)
+def test_moves_differentiate_the_sum_of_the_members_losses(name, arguments):
+    check(in_groups(name, **arguments), (1, 2))
+
+
+def test_a_gathered_shard_gets_the_sum_of_its_members_gradients():
+    def through_shards(t):
+        shard = collectives.replica_sharded_slice(t)
+        return collectives.replicated_all_gather(shard, gradient="reduce_scatter")
+
+    seed = np.arange(4 * 15.0).reshape(4, 3, 5)
+    (found,) = gradients(through_shards, np.ones_like(seed), seed=seed, replicas=4)
+    np.testing.assert_array_equal(found, np.broadcast_to(seed.sum(0), seed.shape))

@@ -171,7 +171,7 @@ def test_a_gather_counts_its_result_against_the_limit():
     [
         ({"contiguate": True, "schedule": "serial"}, "contiguate=True.*schedule='serial'"),
         ({"schedule": "fast"}, "'free' or 'serial'"),
-        ({"merge_kinds": ["broadcast"]}, "no 'broadcast'.*all-reduce"),
+        ({"merge_kinds": ["gossip"]}, "no 'gossip'.*all-reduce"),
         ({"merge_limit": -1}, "number of bytes"),
         ({"merge_limit": "1MB"}, "number of bytes"),
         ({"merge_memory": -1}, "merge_memory must be a number of bytes"),

@@ -1,5 +1,7 @@
 """Ops across replicas. A group's members are always taken in rising replica order."""
 
+from replicasim.ops.collectives._all_to_all import replicated_all_to_all
+from replicasim.ops.collectives._broadcast import replicated_broadcast
 from replicasim.ops.collectives._gather import (
     replica_sharded_slice,
     replicated_all_gather,
@@ -10,6 +12,7 @@ from replicasim.ops.collectives._local import (
     all_reduce_identical_grad_inputs,
     all_reduce_identical_inputs,
 )
+from replicasim.ops.collectives._permute import replicated_permute
 from replicasim.ops.collectives._reduce import (
     replicated_all_reduce,
     replicated_all_reduce_,
@@ -32,6 +35,9 @@ __all__ = [
     "replicated_all_reduce_",
     "replicated_all_reduce_identical_grad_inputs",
     "replicated_all_reduce_identical_inputs",
+    "replicated_all_to_all",
+    "replicated_broadcast",
+    "replicated_permute",
     "replicated_reduce_scatter",
     "replicated_slice",
 ]

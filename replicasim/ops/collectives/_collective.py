@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from numbers import Integral
 from typing import Any, ClassVar
 
 from replicasim._ir.context import context
@@ -12,10 +13,12 @@ from replicasim._ir.lowering import Lowering, Operand
 from replicasim._ir.op import Op
 from replicasim._ir.routes import Route, aligned, unaligned
 from replicasim._ir.spec import TensorSpec
+from replicasim._ir.tensor import Tensor
 from replicasim._ir.traffic import Pattern, Share, Traffic
 from replicasim._support.arrays import Array
 from replicasim.dtypes import dtype
 from replicasim.errors import ProgramError
+from replicasim.ops._axes import checked_axis
 from replicasim.ops.collectives._buffers import Split, columns
 
 
@@ -59,7 +62,7 @@ class Collective(Grouped):
     pattern: ClassVar[Pattern]
     # Its MPI call can receive into the buffer that it sends.
     in_place: ClassVar[bool] = False
-    # Every kind, in order of definition.
+    # Every kind that is defined.
     kinds: ClassVar[list[str]] = []
 
     def __init_subclass__(cls) -> None:
@@ -177,3 +180,20 @@ def _lower_together(
 def grouping_of(group: ReplicaGrouping | None) -> Grouping:
     ir = context.ir
     return plain_grouping(ir, group) or Grouping.strided(ir.replication_factor)
+
+
+def divided_axis(name: str, t: Tensor, axis: int, grouping: Grouping) -> int:
+    """An axis of `t` that can be cut into an equal piece for each member."""
+    axis = checked_axis(name, t, axis)
+    if t.shape[axis] % grouping.size:
+        raise ValueError(f"Axis {axis} of {t.shape} does not divide among {grouping.size} members.")
+    return axis
+
+
+def checked_position(what: str, position: object, grouping: Grouping) -> int:
+    if not isinstance(position, Integral) or not 0 <= int(position) < grouping.size:
+        raise ValueError(
+            f"In groups of {grouping.size}, {what} must be a position from 0 to "
+            f"{grouping.size - 1}, not {position!r}."
+        )
+    return int(position)

@@ -22,7 +22,14 @@ from replicasim._tiles import Reorder
 from replicasim.ops._axes import checked_axis
 from replicasim.ops._indexing.shape import reshaped
 from replicasim.ops.collectives._buffers import Split, shard_size
-from replicasim.ops.collectives._collective import Collective, Grouped, Member, grouping_of
+from replicasim.ops.collectives._collective import (
+    Collective,
+    Grouped,
+    Member,
+    divided_axis,
+    grouping_of,
+)
+from replicasim.ops.collectives._reduction import Reduction
 
 OutputShape = Literal["new_axis", "concat", "meta_shape", "auto"]
 
@@ -32,6 +39,8 @@ class AllGather(Collective):
     axis: int = 0
     # Which elements each member holds; the compiler sets it where shards are put back together.
     reorder: Reorder | None = None
+    # Its gradient is a reduce-scatter, for members whose gradients differ. If not, a slice.
+    sums_gradients: bool = False
     name = "replicated_all_gather"
     kind, pattern = "all-gather", Pattern.ALL_GATHER
     moves_data = True
@@ -58,6 +67,13 @@ class AllGather(Collective):
         return Share(range(self.grouping.size))
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        if self.sums_gradients:
+            # Imported here, since each of the two is the other's gradient.
+            from replicasim.ops.collectives._reduce import ReduceScatter
+
+            axis = None if self.joins_shards else self.axis
+            scatter = ReduceScatter(self.grouping, Reduction.ADD, self.joins_shards, axis)
+            return reshaped(apply(scatter, g=g), x.shape)
         if self.output_shape == "meta_shape":
             return apply(ShardSlice(self.grouping), g=g)
         return reshaped(apply(OwnSlice(self.grouping, self.axis), g=g), x.shape)
@@ -121,14 +137,22 @@ def replicated_all_gather(
     axis: int = 0,
     group: ReplicaGrouping | None = None,
     output_shape: OutputShape = "auto",
+    *,
+    gradient: Literal["slice", "reduce_scatter"] = "slice",
 ) -> Tensor:
     """The members' tensors together, on every member.
 
     Over two replicas, `[1, 2]` and `[3, 4]` give `[1, 2, 3, 4]` with `"concat"`, which joins along
     `axis`, and `[[1, 2], [3, 4]]` with `"new_axis"`. `"meta_shape"` puts shards back together.
     `"auto"` does that for a shard, and otherwise joins.
+
+    Its gradient is each member's `"slice"` of its own, which is right if all members go on to
+    compute the same thing. If they do not, as in sequence parallelism and FSDP, choose
+    `"reduce_scatter"`, which sums the members' gradients.
     """
     check_tensors(t=t)
+    if gradient not in ("slice", "reduce_scatter"):
+        raise ValueError(f"gradient must be 'slice' or 'reduce_scatter', not {gradient!r}.")
     if output_shape not in get_args(OutputShape):
         raise ValueError(
             f"output_shape must be one of {get_args(OutputShape)}, not {output_shape!r}."
@@ -141,7 +165,7 @@ def replicated_all_gather(
         raise ValueError(f"'{t.name}' is not a shard, so it has no meta_shape to be gathered to.")
     joins = output_shape == "concat" and (t.rank > 0 or axis not in (0, -1))
     axis = checked_axis(AllGather.name, t, axis) if joins else 0
-    gather = AllGather(grouping_of(group), output_shape, axis)
+    gather = AllGather(grouping_of(group), output_shape, axis, sums_gradients=gradient != "slice")
     return apply(gather, derived_name(t, "all_gathered"), t=t)
 
 
@@ -150,9 +174,8 @@ def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = N
 
     Over two replicas, `[1, 2, 3, 4]` gives `[1, 2]` and `[3, 4]`. Nothing is communicated.
     """
-    axis, grouping = checked_axis(OwnSlice.name, t, axis), grouping_of(group)
-    if t.shape[axis] % grouping.size:
-        raise ValueError(f"Axis {axis} of {t.shape} does not divide among {grouping.size} members.")
+    grouping = grouping_of(group)
+    axis = divided_axis(OwnSlice.name, t, axis, grouping)
     return apply(OwnSlice(grouping, axis), derived_name(t, "replicated_slice"), t=t)
 
 

@@ -16,8 +16,8 @@ from replicasim._ir.traffic import Pattern, Share
 from replicasim._tiles import Reorder
 from replicasim.ops._indexing.shape import reshaped
 from replicasim.ops.collectives._buffers import Split, shard_size
-from replicasim.ops.collectives._collective import Collective, Member, grouping_of
-from replicasim.ops.collectives._gather import AllGather
+from replicasim.ops.collectives._collective import Collective, Member, divided_axis, grouping_of
+from replicasim.ops.collectives._gather import AllGather, OutputShape
 from replicasim.ops.collectives._reduction import (
     CollectiveOps,
     Combine,
@@ -144,6 +144,8 @@ class SharedInput(ViewOp):
 
 class ReduceScatter(Reducing):
     makes_shard: bool
+    # The axis that it cuts. With None, it cuts the flattened tensor and pads it.
+    axis: int | None = None
     # Which elements each member gets; the compiler sets it where the result is a shard.
     reorder: Reorder | None = None
     name = "replicated_reduce_scatter"
@@ -151,12 +153,16 @@ class ReduceScatter(Reducing):
     cuts = True
 
     def infer(self, x: TensorSpec) -> TensorSpec:
+        if self.axis is not None:
+            shape = list(x.shape)
+            shape[self.axis] //= self.grouping.size
+            return TensorSpec(shape, x.dtype)
         meta_shape = (x.shape or (1,)) if self.makes_shard else ()
         return TensorSpec((shard_size(x.nelms, self.grouping.size),), x.dtype, meta_shape)
 
     @property
     def splits(self) -> tuple[Split, Split]:
-        return Split(self.grouping.size, reorder=self.reorder), Split()
+        return Split(self.grouping.size, self.axis or 0, self.reorder), Split()
 
     def exchange(
         self, lowering: Lowering, received: Operand, sent: Operand, members: Sequence[Member]
@@ -173,7 +179,8 @@ class ReduceScatter(Reducing):
             return None
         if self.reduction is Reduction.MEAN:
             g = g / self.grouping.size
-        whole = apply(AllGather(self.grouping, "meta_shape" if self.makes_shard else "concat"), g=g)
+        form: OutputShape = "meta_shape" if self.makes_shard else "concat"
+        whole = apply(AllGather(self.grouping, form, self.axis or 0, sums_gradients=True), g=g)
         return reshaped(whole if whole.nelms == x.nelms else ops.slice(whole, 0, x.nelms), x.shape)
 
     @property
@@ -231,12 +238,23 @@ def replicated_reduce_scatter(
     op: CollectiveOps = "add",
     group: ReplicaGrouping | None = None,
     configure_output_for_replicated_tensor_sharding: bool = False,
+    *,
+    axis: int | None = None,
 ) -> Tensor:
-    """Each member's part of the flattened reduction of `t`, padded with zeros to equal lengths.
+    """Each member's part of the reduction of `t`: along `axis`, or else of `t` flattened.
 
-    Over two replicas, `[1, 2, 3]` and `[10, 20, 30]` give `[11, 22]` and `[33, 0]`. With the last
-    argument set, the parts are shards, whose elements the balanced reorder chooses.
+    Over two replicas, `[1, 2, 3]` and `[10, 20, 30]` give `[11, 22]` and `[33, 0]`: zeros pad the
+    parts of a flattened tensor. An `axis` must divide evenly, and the parts keep the rank of `t`.
+    With `configure_output_for_replicated_tensor_sharding`, the parts are shards, whose elements the
+    balanced reorder chooses.
     """
     makes_shard = bool(configure_output_for_replicated_tensor_sharding)
-    scatter = ReduceScatter(grouping_of(group), reduction_of(t, op), makes_shard)
+    grouping, reduction = grouping_of(group), reduction_of(t, op)
+    if axis is not None:
+        if makes_shard:
+            raise ValueError(
+                "A shard is flat, so it cannot be cut along an axis. Drop one of the two."
+            )
+        axis = divided_axis(ReduceScatter.name, t, axis, grouping)
+    scatter = ReduceScatter(grouping, reduction, makes_shard, axis)
     return apply(scatter, derived_name(t, "reduce_scattered"), t=t)
