@@ -82,3 +82,9 @@ def test_a_context_reaches_sessions_on_other_threads_until_it_ends():
         pool.submit(script).result(timeout=100)
     script()
     assert seen == [True, "inner", [6, 6]]
+
+
+def test_the_manuals_example_runs():
+    page = (ROOT / "docs" / "compiling.md").read_text()
+    exec(page.split("```python")[1].split("```")[0], names := {})
+    assert names["compiled"].replicas == 1024
