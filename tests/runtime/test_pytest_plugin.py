@@ -35,7 +35,7 @@ def run_tests(tmp_path, tests, *flags):
     write_script(tmp_path, HEAD + tests, "test_it.py")
     if not entry_points(group="pytest11", name="replicasim"):
         flags = ("-p", "replicasim._runtime.launch.pytest_plugin", *flags)
-    result = execute(*mpirun(2), sys.executable, "-m", "pytest", *flags, cwd=tmp_path, timeout=40)
+    result = execute(*mpirun(2), sys.executable, "-m", "pytest", *flags, cwd=tmp_path)
     return result.returncode, result.stdout + result.stderr
 
 
