@@ -20,7 +20,7 @@ FIXED_SETTINGS = {
 
 
 class InputError(Exception):
-    """Something that the user can mend. The message says it all, so it needs no traceback."""
+    """Something that the user can fix. The message says it all, so it needs no traceback."""
 
 
 class Config(NamedTuple):

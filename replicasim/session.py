@@ -47,7 +47,7 @@ def _check_device(device: object) -> None:
 
 
 def _compile(ir: Ir, options: Options | Mapping[str, Any] | None) -> Compiled:
-    """Compile with these options, and over them the command line's."""
+    """The Ir's PopART switches override these options, and a command's flags override both."""
     if not isinstance(ir, Ir):
         raise TypeError(f"Expected an Ir, not {ir!r}.")
     own = options if isinstance(options, Options) else Options(**(options or {}))
@@ -131,7 +131,7 @@ class Session:
                 attachment.close(exc_value)
 
     def __turn(self) -> AbstractContextManager[object]:
-        # Not the session's own lock, since a subclass may be unhashable.
+        # `lock_of(self)` would fail for a subclass that is unhashable.
         return lock_of(self.__streams)
 
     def __attach(self) -> None:

@@ -1,4 +1,4 @@
-"""How a command that fails ends. Python and Click would exit with 1, which is `check`'s verdict."""
+"""Exit codes for failed commands. Python and Click would use 1, which `check` keeps for faults."""
 
 import errno
 import os
@@ -30,7 +30,7 @@ def reporting_failures() -> Iterator[None]:
     except (click.Abort, KeyboardInterrupt):
         _exit(abort.INTERRUPTED)
     except click.ClickException as error:
-        # Every rank meets these alike. One reports, and the others must not end the job first.
+        # Every rank gets the same error. One reports it, and the rest must not end the job first.
         if not environment.first_on_machine():
             _exit(0)
         _refuse(error)
@@ -62,7 +62,7 @@ def _crash() -> NoReturn:
 
 
 def _exit(code: int) -> NoReturn:
-    # Python flushes these as it ends, and if that fails it puts its own code in place of ours.
+    # If Python's own flush of these fails at exit, it replaces our exit code with 120.
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             with suppress(ValueError):

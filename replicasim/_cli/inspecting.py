@@ -39,7 +39,7 @@ json_flag = click.option(
 
 
 class _Stop(BaseException):
-    """Ends the script. It is no `Exception`, so that the script's own handlers let it pass."""
+    """Ends the script. It is not an `Exception`, so the script's handlers do not catch it."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Subject:
     as_json: bool
 
     def inspect(self) -> Compilation:
-        """Run the script up to that session. With nothing to inspect, the command fails."""
+        """Run the script up to that session. The command fails if there is no program."""
         with script_context.entered(**self.script.settings()):
             compilation, which = self._reach()
         self.script.say_once(which, err=self.as_json)
@@ -169,7 +169,7 @@ def _afresh() -> Iterator[None]:
     own = [n for n, f in files.items() if str(f).endswith(".py") and not f.startswith(libraries)]
     for name in own:
         module, (package, _, member) = sys.modules.pop(name), name.rpartition(".")
-        # A folder without an `__init__.py` stays imported, and would hand the old module out.
+        # A folder without an `__init__.py` stays imported, and would still hold the old module.
         if package not in own and vars(sys.modules.get(package, sys)).get(member) is module:
             delattr(sys.modules[package], member)
 

@@ -1,4 +1,4 @@
-"""Numbers as people type them. One that could mean two things is refused or warned of."""
+"""Numbers as people type them. An ambiguous one gets an error or a warning."""
 
 import re
 from fractions import Fraction
@@ -37,7 +37,7 @@ class Count(click.ParamType):  # type: ignore[type-arg]
 
 
 class Counts(click.ParamType):  # type: ignore[type-arg]
-    """Counts divided by commas or spaces, where a comma may also be meant to mark thousands."""
+    """A list of counts, separated by commas or spaces. A comma may also mark thousands."""
 
     name = "counts"
 

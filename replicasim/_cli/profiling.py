@@ -30,7 +30,7 @@ profiling_flags = stacked(
 
 
 class Profiler:
-    """Records the sessions from now on, if a flag asks for it. Of a job's ranks, only rank 0."""
+    """Records every later session, if a flag asks for it. In a job, only rank 0 records."""
 
     def __init__(self, trace: str | None, profile: bool, script: str) -> None:
         self._trace, self._profile = trace, profile
@@ -56,7 +56,7 @@ class Profiler:
     def finish(self) -> bool:
         """Print and write, once. Returns False if the trace could not be written."""
         recording = self._recording
-        # A child that the script forked comes this way too.
+        # A child that the script forked also calls this, and must not write.
         if recording is None or os.getpid() != self._process:
             return True
         with recording.lock:

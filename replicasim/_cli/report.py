@@ -61,7 +61,7 @@ _parse_args = report.parse_args
 
 
 def _parse_with_output_anywhere(ctx: click.Context, args: list[str]) -> list[str]:
-    """The command needs `-o`, so the first is its own even if it comes after the script."""
+    """`-o` is required, so the first one belongs to the command even after the script's name."""
     for index, word in enumerate(args):
         if word.startswith(("-o", "--output=")) or word == "--output":
             end = index + (2 if word in ("-o", "--output") else 1)

@@ -78,7 +78,7 @@ def run(
 
     if job and spmd:
         script.read()
-        start.lockstep()
+        start.spmd_controller()
         abort.abort_on_exceptions()
     return start.host_job(run_script) if job and not spmd else run_script()
 

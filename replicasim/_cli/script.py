@@ -73,7 +73,7 @@ class Script:
             self._hint_at_order(misplaced[0])
 
     def hint_at_ignored_flags(self, ir: Ir) -> None:
-        """The script built `ir`, so it gave no help. It may have taken no notice of `-n` either."""
+        """Warn if the script built `ir` but ignored `--help` or the count that `-n` gave."""
         if "--help" in self.args:
             self._hint_at_order("--help")
         if self.warns_if_replicas_ignored and self.replicas not in (None, ir.replication_factor):
@@ -84,7 +84,7 @@ class Script:
             )
 
     def say_once(self, text: str, err: bool = True) -> None:
-        """Print it, however many sessions, builds or copies of the script give cause."""
+        """Print the text only once, across all sessions, builds and copies of the script."""
         if text not in self._said and environment.speaks():
             self._said.add(text)
             click.echo(text, err=err)

@@ -15,7 +15,7 @@ _LARGEST = 1e30
 
 
 @dataclass(frozen=True)
-class Node:
+class MachineNode:
     replicas: int
     cores: int
     # The last level of cache, which the node's replicas share.
@@ -64,7 +64,7 @@ class Host:
 
 @dataclass(frozen=True)
 class Machine:
-    node: Node
+    node: MachineNode
     core: Core
     # Each replica has a link of its own inside a node. A node has one to the others.
     inside_node: Link
@@ -82,7 +82,7 @@ class Machine:
 
 
 DEFAULT = Machine(
-    Node(replicas=8, cores=8, cache_bytes=32e6),
+    MachineNode(replicas=8, cores=8, cache_bytes=32e6),
     Core(
         call_seconds=6e-7,
         row_seconds=1e-8,

@@ -11,7 +11,7 @@ from replicasim._ir.messages import MpiCall
 from replicasim._ir.traffic import Pattern
 
 
-class Timing(NamedTuple):
+class StepTime(NamedTuple):
     """Seconds for one run. Nothing overlaps, so they add up."""
 
     compute: float
@@ -25,7 +25,7 @@ class Timing(NamedTuple):
         return self.compute + self.communication + self.host
 
 
-def timing(load: Workload, machine: Machine) -> Timing:
+def timing(load: Workload, machine: Machine) -> StepTime:
     host, local = machine.host, min(load.replicas, machine.node.replicas)
     # A lone replica runs in the host's own process.
     messages = local * host.replica_seconds if load.replicas > 1 else 0
@@ -39,10 +39,10 @@ def timing(load: Workload, machine: Machine) -> Timing:
     # Replicas that take turns reach each call apart, and the early ones spin on a shared core.
     drift = min(compute, load.run.exchanges.total() * core.time_slice_seconds)
     communication += (1 - 1 / crowd) * drift
-    return Timing(compute, communication, feeding, sent)
+    return StepTime(compute, communication, feeding, sent)
 
 
-def _time_of(work: Work, load: Workload, machine: Machine) -> Timing:
+def _time_of(work: Work, load: Workload, machine: Machine) -> StepTime:
     compute, communication, sent = _compute_seconds(work, load, machine), 0.0, 0.0
     for (call, grouping), times in work.exchanges.items():
         communication += times * collective_seconds(call, grouping, machine)
@@ -52,7 +52,7 @@ def _time_of(work: Work, load: Workload, machine: Machine) -> Timing:
         compute += times * side.compute
         communication += times * side.communication
         sent += times * side.sent
-    return Timing(compute, communication, 0, sent)
+    return StepTime(compute, communication, 0, sent)
 
 
 def _compute_seconds(work: Work, load: Workload, machine: Machine) -> float:

@@ -50,7 +50,7 @@ def _breakdown(totals: Totals, title: str, name_of: Callable[[Place], str]) -> I
 
 
 def _slowest(totals: Totals, line_of: Callable[[Place], str]) -> Iterator[str]:
-    """The slowest works longest. In total time all are alike, since the others wait for it."""
+    """Find the slowest replica by its work. Total times are equal, since the others wait."""
     communication = totals.nanoseconds[..., Activity.COMMUNICATION].sum(1)
     work = totals.nanoseconds[..., [Activity.COMPUTE, Activity.REORDER]].sum(2)
     if not work.any():

@@ -1,4 +1,4 @@
-"""What the host keeps of its sessions' runs: totals of them all, and the first and the latest."""
+"""The timings that the host keeps: totals over all runs, and the first and latest runs in full."""
 
 import threading
 import weakref
@@ -28,7 +28,7 @@ class Place(NamedTuple):
 
 
 class Totals:
-    """Every run on one number of replicas."""
+    """The summed timings of all runs that have the same number of replicas."""
 
     def __init__(self, replicas: int) -> None:
         self.runs = 0

@@ -161,8 +161,8 @@ class TileReport:
         for index, x in enumerate(step.inputs):
             if x.buffer.lifetime is Lifetime.REMOTE:
                 continue
-            if wish := op.layout(index, x.spec, self.target, self._layouts.of(x)._first_tile):
-                yield x, wish
+            if preferred := op.layout(index, x.spec, self.target, self._layouts.of(x)._first_tile):
+                yield x, preferred
             elif op.keeps_positions and x.spec.shape == step.outputs[0].spec.shape:
                 yield x, self._layouts.of(step.outputs[0])
 

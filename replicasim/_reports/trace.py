@@ -100,7 +100,7 @@ class _Track:
         yield from self._steps(marks, end)
 
     def _steps(self, marks: Sequence[tuple[Any, ...]], end: float) -> list[Json]:
-        """Slices for the steps, and in those of several parts for each. Outer ones come first."""
+        """A slice for each step, and one for each part if it has several. Outer ones come first."""
         slices: list[Json] = []
         # The open slices, outermost first, each with its step.
         stack: list[tuple[int, Json]] = []
@@ -121,7 +121,7 @@ class _Track:
         return slices
 
     def _nesting(self, step: int, outermost: int) -> list[int]:
-        """The steps that hold this one, from a depth on, and then itself."""
+        """The loops and branches around a step, from depth `outermost` inwards, then the step."""
         steps, found = self._session.steps, [step]
         while steps[found[-1]]["depth"] > outermost:
             step -= 1

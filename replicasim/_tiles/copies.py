@@ -1,7 +1,7 @@
 """The balanced reorder as a few strided copies for each shard.
 
-With the elements listed tile by tile, the reorder deals as many to each member as dealing them out
-one at a time would. So where a tile's runs lie follows from its *position*, the number of elements
+With the elements listed tile by tile, the reorder gives each member as many as a round-robin
+assignment would. So where a tile's runs lie follows from its *position*, the number of elements
 on earlier tiles, and tiles of one shape whose positions differ by a multiple of the shard count are
 cut alike and can be copied together.
 """
@@ -32,7 +32,7 @@ class Copy(NamedTuple):
     axes: tuple[tuple[int, int, int], ...]  # length, stride in the whole, stride in the shard
 
 
-def dealt(count: int, member: int, shards: int) -> int:
+def shard_length(count: int, member: int, shards: int) -> int:
     """How many of the first `count` elements go to `member`."""
     return (count - member + shards - 1) // shards
 
@@ -40,12 +40,14 @@ def dealt(count: int, member: int, shards: int) -> int:
 def share(position: int, size: int, member: int, shards: int) -> range:
     """Which of the `size` elements of the tile at `position` go to `member`."""
 
-    def dealt_to_earlier_members(count: int) -> int:
+    def sent_to_earlier_members(count: int) -> int:
         return count // shards * member + min(count % shards, member)
 
     end = position + size
-    first = dealt_to_earlier_members(end) - dealt_to_earlier_members(position)
-    return range(first, first + dealt(end, member, shards) - dealt(position, member, shards))
+    first = sent_to_earlier_members(end) - sent_to_earlier_members(position)
+    return range(
+        first, first + shard_length(end, member, shards) - shard_length(position, member, shards)
+    )
 
 
 def tiles_cut_alike(mapping: TileMapping, shards: int) -> list[Piece]:
@@ -68,7 +70,7 @@ def member_copies(pieces: list[Piece], member: int, shards: int) -> Iterator[Cop
     for piece in pieces:
         grid = tuple((length, stride, step // shards) for length, stride, step in piece.grid)
         run = share(piece.tile, volume(piece.box), member, shards)
-        shard_start = dealt(piece.tile, member, shards)
+        shard_start = shard_length(piece.tile, member, shards)
         for start, box in _boxes_of_run(piece.start, piece.box, run.start, run.stop):
             axes = tuple((n, stride, volume(box[i + 1 :])) for i, (n, stride, _) in enumerate(box))
             yield Copy(start, shard_start, grid + axes)

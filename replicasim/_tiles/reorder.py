@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replicasim._tiles.copies import Copy, dealt, member_copies, share, tiles_cut_alike
+from replicasim._tiles.copies import Copy, member_copies, shard_length, share, tiles_cut_alike
 from replicasim._tiles.cover import SMALL_TENSOR, indices_on, tile_table
 from replicasim._tiles.layouts import from_intervals
 from replicasim._tiles.mapping import TileMapping
@@ -65,7 +65,7 @@ class Reorder:
         """The number of real elements in a member's shard; they come before its padding."""
         if not 0 <= member < self.shards:
             raise IndexError(f"there is no member {member} among {self.shards} shards")
-        return dealt(prod(self.mapping.shape), member, self.shards)
+        return shard_length(prod(self.mapping.shape), member, self.shards)
 
     def shard_mapping(self) -> TileMapping:
         """Where the first member's shard lies: each run on the tile that it was cut from."""
@@ -152,7 +152,7 @@ class Reorder:
             indices = indices_on(self.mapping._cover, self.mapping._own_tile(tile))
             for member, shard in shards.items():
                 run = share(position, len(indices), member, self.shards)
-                place = shard[dealt(position, member, self.shards) :][: len(run)]
+                place = shard[shard_length(position, member, self.shards) :][: len(run)]
                 _bind_indexed(flat, indices[run.start : run.stop], place, undo)()
             position += len(indices)
 
@@ -179,7 +179,7 @@ class PlainOrder(Reorder):
 @lru_cache(maxsize=256)
 def _shard_mapping(reorder: Reorder) -> TileMapping:
     positions = [0, *np.cumsum(reorder.mapping.elements_per_tile()).tolist()]
-    edges = (dealt(position, 0, reorder.shards) for position in positions)
+    edges = (shard_length(position, 0, reorder.shards) for position in positions)
     return from_intervals([[range(start, stop)] for start, stop in pairwise(edges)])
 
 
@@ -189,7 +189,7 @@ def _shard_indices(reorder: Reorder) -> list[Indices]:
     mapping = reorder.mapping
     tiles = (tile_table(mapping._cover) + mapping._first_tile) % mapping.tiles
     by_tile = np.argsort(tiles, kind="stable")
-    # Deal the elements out one at a time, then sort each tile's members so that they form runs.
+    # Assign the elements round-robin, then sort each tile's members so that they form runs.
     keys = tiles[by_tile] * reorder.shards + np.arange(len(tiles)) % reorder.shards
     members = np.sort(keys) % reorder.shards
     ends = np.cumsum(np.bincount(members))

@@ -58,7 +58,7 @@ def _alias(name: str) -> str:
 
 
 def _add_module(name: str, source: ModuleType, names: Iterable[str]) -> ModuleType:
-    """The module of this name. Unless there is one, it is made of these names from `source`."""
+    """Return the module of this name. If there is none, make it from these names in `source`."""
     if name not in sys.modules:
         sys.modules[name] = module_from_spec(ModuleSpec(name, None))
         vars(sys.modules[name]).update({key: getattr(source, key) for key in names})

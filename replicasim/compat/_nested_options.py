@@ -21,11 +21,11 @@ _MERGED_KINDS = {
 
 
 class Group:
-    """Settings of which any may be set, to no effect unless a subclass gives it one."""
+    """A group that accepts any setting, and ignores it unless a subclass acts on it."""
 
-    # What can be read before it is set.
+    # The values of the settings that can be read before they are set.
     _defaults: Mapping[str, Any] = {}
-    # Those of the Ir whose options hold it. One that a program constructs has its own.
+    # The settings of the Ir that it belongs to. A group that a program constructs has its own.
     _settings: Settings
 
     def __init__(self, **values: Any) -> None:
@@ -85,7 +85,7 @@ ACTING = {
 
 
 def acting_group(name: str, settings: Settings, like: object = None) -> Group:
-    """A group that acts on these settings: as new, or with the values set in `like`."""
+    """A group that acts on these settings. It starts with the values set in `like`, if given."""
     kind = ACTING[name]
     if like is not None and not isinstance(like, kind):
         raise TypeError(f"{name} must be a popart.{kind.__name__}, not {like!r}.")

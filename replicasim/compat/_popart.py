@@ -9,7 +9,7 @@ from replicasim import errors
 from replicasim._ir import locations
 from replicasim.compat import _missing, _nested_options
 
-# As a package, it has `from popart import X` and `import popart.X` explained too.
+# This makes it a package, so that `import popart.X` gets an explanation too.
 __path__: list[str] = []
 __getattr__ = _missing.refusing("popart")
 

@@ -3,7 +3,7 @@
 from replicasim._support import script_context
 from replicasim.compat import _missing
 
-# As a package, it has `from popdist import X` and `import popdist.X` explained too.
+# This makes it a package, so that `import popdist.X` gets an explanation too.
 __path__: list[str] = []
 __getattr__ = _missing.refusing("popdist")
 

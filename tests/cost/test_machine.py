@@ -11,7 +11,7 @@ from replicasim._cost.machine import (
     Link,
     Machine,
     MachineFileError,
-    Node,
+    MachineNode,
     parse,
 )
 from tests.processes import ROOT
@@ -19,7 +19,7 @@ from tests.processes import ROOT
 VERSION_1 = Path(__file__).with_name("machine_version_1.json")
 TEXT = VERSION_1.read_text()
 MACHINE = Machine(
-    Node(4, 2, 1.6e7),
+    MachineNode(4, 2, 1.6e7),
     Core(5e-7, 6e-9, 4e-6, 3e-5, 5e10, 2e10, 3e9, 7e8, 4e8, 9e10, 2.1e10, 6e9, 4e-6, 1e-3),
     inside_node=Link(2e-6, 7e9),
     between_nodes=Link(1e-5, 3e9),

@@ -7,7 +7,7 @@ import pytest
 
 import replicasim as rs
 from replicasim import ops
-from replicasim._cost.machine import DEFAULT, Link, Node
+from replicasim._cost.machine import DEFAULT, Link, MachineNode
 from replicasim._cost.work import workload
 from replicasim._passes.pipeline import compile_ir
 from replicasim._reports.estimate import estimate
@@ -99,7 +99,7 @@ def test_a_gather_costs_what_its_algorithm_says():
 
 def test_replicas_that_share_a_core_take_turns():
     roomy, crowded = (
-        estimated(step, 4, replace(DEFAULT, node=Node(4, cores, 32e6))) for cores in (4, 2)
+        estimated(step, 4, replace(DEFAULT, node=MachineNode(4, cores, 32e6))) for cores in (4, 2)
     )
     assert crowded["compute_seconds"] == pytest.approx(2 * roomy["compute_seconds"])
     assert crowded["communication_seconds"] > 2 * roomy["communication_seconds"]

@@ -91,8 +91,8 @@ def random_mapping(rng, views):
 
 
 def shard_indices(table, shards):
-    """The flat indices in each shard, dealt tile by tile."""
-    dealt = [[] for _ in range(shards)]
+    """The flat indices in each shard, scattered tile by tile."""
+    scattered = [[] for _ in range(shards)]
     turn = 0
     for tile in np.unique(table):
         elements = np.flatnonzero(table.ravel() == tile).tolist()
@@ -100,7 +100,7 @@ def shard_indices(table, shards):
         for _ in range(len(elements) % shards):
             lengths[turn] += 1
             turn = (turn + 1) % shards
-        for shard, length in zip(dealt, lengths, strict=True):
+        for shard, length in zip(scattered, lengths, strict=True):
             shard += elements[:length]
             del elements[:length]
-    return dealt
+    return scattered

@@ -20,7 +20,7 @@ MOST_LIVE = 8
 
 
 def groupings(program: Program) -> Json:
-    """Those of the collectives, then those that only variables have."""
+    """The groupings of the collectives, then the groupings that only variables use."""
     collectives: Counter[Grouping] = Counter()
     for step in walk(program.steps):
         if step.grouping:

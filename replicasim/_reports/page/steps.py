@@ -65,7 +65,7 @@ class _Packer:
             tuple(map(self._tensor, entry["inputs"])),
             tuple(map(self._tensor, entry["outputs"])),
         )
-        # Calls of one graph make steps that read alike. The nth of each schedule belong together.
+        # Calls of one graph make identical steps. The nth in one schedule is the nth in the other.
         self._seen[step] += 1
         number = self._numbers[step, self._seen[step]]
         if number == len(self.steps):

@@ -1,4 +1,4 @@
-"""A line between the host and one rank."""
+"""A channel for messages between the host and one rank."""
 
 import pickle
 import select
@@ -11,12 +11,12 @@ import numpy as np
 
 from replicasim._support.arrays import Array
 
-# A message's tag. Higher ones run the program whose handle is `tag - RUN`.
+# A message's tag. A tag of RUN or more runs the program whose handle is `tag - RUN`.
 OBJECT, OUTPUTS, OUTPUTS_AND_REPORT, RUN = range(4)
 
 
 class Channel(ABC):
-    """Messages arrive in order. Each is a tag and bytes, whose count the receiver knows."""
+    """Messages arrive in order. Each has a tag, and bytes whose count the receiver must know."""
 
     @abstractmethod
     def send(self, tag: int, data: Array) -> None:
@@ -58,7 +58,7 @@ class Channel(ABC):
 
 
 class SocketChannel(Channel):
-    """To a rank that this host started. If the other end is gone, each call raises `OSError`."""
+    """A channel to a rank that this host started. Calls raise `OSError` once it is gone."""
 
     _TAG = struct.Struct("i")
 

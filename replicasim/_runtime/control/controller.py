@@ -1,4 +1,4 @@
-"""The host's side of its commands: each goes to the first ranks, and each of them replies."""
+"""Sending commands to the ranks that hold a program's replicas, and collecting their replies."""
 
 import itertools
 import os
@@ -36,8 +36,8 @@ class Loaded:
 
 
 @dataclass(frozen=True)
-class Errand:
-    """A command in progress."""
+class PendingCommand:
+    """A command that the host is waiting on, which the watchdog times."""
 
     ranks: int
     timeout: float
@@ -45,11 +45,11 @@ class Errand:
 
 
 class Controller:
-    """Ranks that serve this process. With a `worker`, this process is rank 0 of them."""
+    """Commands a set of ranks. Given a `worker`, this process is itself rank 0."""
 
     # Whether the ranks all run the script, so that each has host copies of its own.
-    in_lockstep = False
-    # Why the ranks are gone, once they are.
+    is_spmd = False
+    # The reason that the ranks are gone, or None while they are alive.
     lost: str | None = None
 
     def __init__(self, channels: Sequence[Channel] = (), worker: Worker | None = None) -> None:
@@ -58,7 +58,7 @@ class Controller:
         self.size = len(channels) + self._first_remote
         self.handles: set[int] = set()
         self._sinks: dict[int, recorder.Sink] = {}
-        self.errand: Errand | None = None
+        self.pending: PendingCommand | None = None
         self._pid = os.getpid()
 
     @property
@@ -153,7 +153,7 @@ class Controller:
         return [0] * self._first_remote + remote
 
     def _hand_over_timings(self, loaded: Loaded, block: str, reports: Reports) -> None:
-        """Take them off the reports, which in lockstep go on to every rank."""
+        """Move the timings to the listener. In SPMD the reports then go to every rank."""
         if sink := self._sinks.get(loaded.handle):
             sink(block, [report.timing for report in reports if report and report.timing])
             for report in filter(None, reports):
@@ -165,14 +165,16 @@ class Controller:
         program = loaded.program
         # Sessions on different threads may share the ranks.
         with lock_of(self):
-            self.errand = Errand(program.replicas, program.options.timeout, time.monotonic())
+            self.pending = PendingCommand(
+                program.replicas, program.options.timeout, time.monotonic()
+            )
             try:
                 yield self._channels[: program.replicas - self._first_remote]
             except BaseException as error:
-                self._broken_off(error)
+                self._interrupted(error)
             finally:
-                self.errand = None
+                self.pending = None
 
-    def _broken_off(self, error: BaseException) -> NoReturn:
+    def _interrupted(self, error: BaseException) -> NoReturn:
         """A command was cut short, so ranks in other processes are no longer in step."""
         raise error

@@ -1,4 +1,4 @@
-"""What each rank in lockstep is about to do, and what to say if they do not agree."""
+"""The call that each SPMD rank is about to make, and the errors for calls that differ."""
 
 import threading
 from collections import defaultdict
@@ -26,8 +26,8 @@ class Caller(NamedTuple):
     """A thread other than the main one."""
 
     name: str
-    # Whether another thread like it could have called in its place.
-    has_rivals: bool
+    # Whether other threads are running that could have made this call instead.
+    has_peers: bool
     # A digest of the data that it passes.
     data: str
 
@@ -41,11 +41,11 @@ class Intent(NamedTuple):
     payload: Any = None
     caller: Caller | None = None
     # What has gone wrong in this rank's current test.
-    trouble: str = ""
+    test_failures: str = ""
 
 
-def has_rivals(thread: threading.Thread) -> bool:
-    """Libraries keep daemon threads of their own, which are no rivals to an ordinary thread."""
+def has_peers(thread: threading.Thread) -> bool:
+    """Daemon threads count only beside a daemon thread, since libraries run their own."""
     return any(
         other not in (thread, threading.main_thread())
         and other.daemon == thread.daemon
@@ -64,19 +64,19 @@ def different_calls(intents: Sequence[Intent]) -> str | None:
         action = _ACTIONS[intent.name].format(intent.handle + 1)
         ranks[action + (f" ({intent.subject})" if same_call else "") + intent.where].append(rank)
     lines = [f"  {replica_list(group, 'rank')}: {action}" for action, group in ranks.items()]
-    lines += [f"On rank {r}:\n{i.trouble}" for r, i in enumerate(intents) if i.trouble]
+    lines += [f"On rank {r}:\n{i.test_failures}" for r, i in enumerate(intents) if i.test_failures]
     return "\n".join(["the ranks' scripts are out of step. All must make the same calls.", *lines])
 
 
 def different_threads(intents: Sequence[Intent]) -> str | None:
-    """Each rank's threads race by themselves, so like calls may still belong to different work."""
+    """Threads run in a different order on each rank, so equal calls may be for different work."""
     callers = [intent.caller for intent in intents]
     if not any(callers):
         return None
     if all(callers):
         others = [caller for caller in callers if caller]
         alike = len({(caller.name, caller.data) for caller in others}) == 1
-        if alike or not any(caller.has_rivals for caller in others):
+        if alike or not any(caller.has_peers for caller in others):
             return None
     lines = [
         f"  rank {rank}: {repr(i.caller.name) if i.caller else 'the main thread'} "

@@ -5,7 +5,7 @@ import threading
 from contextlib import AbstractContextManager
 from weakref import WeakKeyDictionary
 
-# Kept apart from their owners, so that those can be pickled.
+# A lock cannot be pickled, so it is not stored on its owner.
 _locks: WeakKeyDictionary[object, AbstractContextManager[object]] = WeakKeyDictionary()
 
 

@@ -25,9 +25,9 @@ _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getuse
 class _Outside(NamedTuple):
     """What this process has imported from outside Python's own folders."""
 
-    # These are sent to the ranks.
+    # The user's modules are pickled and sent to the ranks.
     users_modules: list[ModuleType]
-    # Libraries are not: the ranks import them from here.
+    # The ranks import libraries themselves, from these folders.
     library_folders: list[str]
 
 

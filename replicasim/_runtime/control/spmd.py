@@ -1,4 +1,4 @@
-"""Every rank runs the script. Each command is first matched across them; then rank 0 is the host.
+"""SPMD: every rank runs the script. The ranks check that their calls match, then rank 0 commands.
 
 Importing this module starts MPI.
 """
@@ -18,19 +18,19 @@ from replicasim._program.fingerprint import Line, digest, first_difference, outl
 from replicasim._program.program import Program
 from replicasim._runtime.control.controller import (
     Controller,
-    Errand,
     Loaded,
     OutOfStepError,
+    PendingCommand,
     Reports,
 )
-from replicasim._runtime.control.locks import lock_of
-from replicasim._runtime.control.pending_commands import (
+from replicasim._runtime.control.intents import (
     Caller,
     Intent,
     different_calls,
     different_threads,
-    has_rivals,
+    has_peers,
 )
+from replicasim._runtime.control.locks import lock_of
 from replicasim._runtime.execute.report import warn_user
 from replicasim._runtime.host.streams import HostStaging
 from replicasim._runtime.launch.abort import INTERRUPTED, abort
@@ -42,14 +42,14 @@ from replicasim.errors import ProgramError
 
 T = TypeVar("T")
 
-# The calls that are not the script's own, and so have no line of it.
-_MEETINGS = ("collected", "tested", "exit")
+# The script does not make these calls itself, so they have no source line.
+_BARRIERS = ("collected", "tested", "exit")
 
 
 class SpmdController(Controller):
-    """Calls that differ end the job, or under pytest only the test, after which all meet again."""
+    """Calls that differ between ranks end the job. Under pytest they fail only the test."""
 
-    in_lockstep = True
+    is_spmd = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,11 +57,11 @@ class SpmdController(Controller):
         self.size = self._job.size
         self._timeout = math.inf
         # What has gone wrong in this rank's current test, for the other ranks to show.
-        self.trouble = ""
-        self._meets_after_tests = False
-        # Why no call can be matched until the ranks next meet.
+        self.test_failures = ""
+        self._syncs_after_tests = False
+        # After a mismatch, the error that every call raises until the end of the test.
         self._out_of_step: str | None = None
-        # The programs whose sessions this rank has closed meanwhile.
+        # Programs whose sessions ended during a mismatch, to be freed after the test.
         self._unclosed: dict[int, Loaded] = {}
         atexit.register(self._finish)
 
@@ -139,30 +139,31 @@ class SpmdController(Controller):
         return reports
 
     def begin_tests(self, count: int) -> bool:
-        """Whether the ranks will meet after each test, which they can if all have as many."""
-        self._meets_after_tests = (
+        """Whether the ranks will synchronise after each test. All need the same number of tests."""
+        self._syncs_after_tests = (
             len(set(self._together("collected", -1, list, payload=count))) == 1
         )
-        return self._meets_after_tests
+        return self._syncs_after_tests
 
-    def end_test(self, news: T) -> list[T]:
-        """Wait for all ranks to finish the test, and return the `news` of each."""
+    def end_test(self, outcome: T) -> list[T]:
+        """Wait for all ranks to finish the test, and return the `outcome` of each."""
         with lock_of(self):
+            own = outcome, set(self._unclosed)
             while True:
                 self._out_of_step = None
                 try:
-                    said = self._together("tested", -1, list, payload=(news, set(self._unclosed)))
+                    ranks = self._together("tested", -1, list, payload=own)
                     break
                 except OutOfStepError:
                     # Another rank was still making calls. It has been told, and will make no more.
                     continue
-            self.trouble = ""
-            for handle in sorted(set.intersection(*(unclosed for _, unclosed in said))):
+            self.test_failures = ""
+            for handle in sorted(set.intersection(*(unclosed for _, unclosed in ranks))):
                 self.close(self._unclosed.pop(handle))
-        return [news for news, _ in said]
+        return [outcome for outcome, _ in ranks]
 
     def end_tests(self) -> None:
-        self._meets_after_tests = False
+        self._syncs_after_tests = False
 
     def _compare(self, lines: Sequence[Line]) -> str | None:
         """The first difference between the ranks' lines, if there is one."""
@@ -182,17 +183,17 @@ class SpmdController(Controller):
         data: object = None,
         why: str = "",
     ) -> T:
-        """If all ranks intend the same, rank 0 acts on their payloads while the others serve it.
+        """Check that all ranks make this call, then run `action` on rank 0 with their payloads.
 
-        All get its result, or its exception. `data` is what each thread must agree on with its
-        namesakes on the other ranks.
+        The other ranks serve its commands meanwhile, and all get its result or its exception.
+        If the caller is not the main thread, `data` must be equal on all ranks.
         """
         self.check_reachable()
         thread, caller = threading.current_thread(), None
         if thread is not threading.main_thread():
-            caller = Caller(thread.name, has_rivals(thread), Digests().of(data))
-        where = "" if name in _MEETINGS else f" at {user_line()}{why}"
-        intent = Intent(name, handle, where, subject, payload, caller, self.trouble)
+            caller = Caller(thread.name, has_peers(thread), Digests().of(data))
+        where = "" if name in _BARRIERS else f" at {user_line()}{why}"
+        intent = Intent(name, handle, where, subject, payload, caller, self.test_failures)
         with lock_of(self):
             if self._out_of_step:
                 raise OutOfStepError(self._out_of_step)
@@ -211,7 +212,7 @@ class SpmdController(Controller):
         threads = different_threads(intents)
         if calls := different_calls(intents):
             # pytest would not fail a test for an exception in another thread.
-            if not self._meets_after_tests or any(i.name == "exit" or i.caller for i in intents):
+            if not self._syncs_after_tests or any(i.name == "exit" or i.caller for i in intents):
                 abort(1, threads or calls)
             outcome = OutOfStepError(calls)
         elif threads:
@@ -239,12 +240,12 @@ class SpmdController(Controller):
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
-        """A rank that is slow to reach a command still answers the watchdog; a stopped one not."""
-        self._job.controller.errand = Errand(self.size, self._timeout, time.monotonic())
+        """Time out on a stopped rank. One that is merely slow still answers the watchdog."""
+        self._job.controller.pending = PendingCommand(self.size, self._timeout, time.monotonic())
         try:
             yield
         finally:
-            self._job.controller.errand = None
+            self._job.controller.pending = None
 
     def _finish(self) -> None:
         if self.is_reachable:

@@ -1,4 +1,4 @@
-"""Timing out. Collectives block, so threads on the side ask and tell where each rank is."""
+"""Timeouts. Collectives block, so separate threads report which step each rank is in."""
 
 import math
 import threading
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from replicasim._runtime.control.channel import Channel
-from replicasim._runtime.control.controller import Errand
+from replicasim._runtime.control.controller import PendingCommand
 from replicasim._runtime.control.worker import Worker
 from replicasim._runtime.execute.report import describe
 from replicasim._support.words import replica_list
@@ -45,23 +45,24 @@ def status_of(worker: Worker) -> Status:
 
 
 @dataclass
-class _Sighting:
+class _Heartbeat:
     status: Status
     changed: float
     heard: float
 
 
 class Watchdog:
-    """The host's thread. While a command lasts it asks after the ranks, and reports a fault."""
+    """A thread on the host that polls the ranks during a command, and reports a stuck one."""
 
     def __init__(
         self,
-        errand: Callable[[], Errand | None],
-        lines: Mapping[int, Channel],
+        pending: Callable[[], PendingCommand | None],
+        channels: Mapping[int, Channel],
         worker: Worker | None,
         on_fault: Callable[[str], object],
     ) -> None:
-        self._errand, self._lines, self._worker, self._on_fault = errand, lines, worker, on_fault
+        self._pending, self._channels = pending, channels
+        self._worker, self._on_fault = worker, on_fault
         self._asked: set[int] = set()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="replicasim-watchdog", daemon=True)
@@ -73,54 +74,54 @@ class Watchdog:
             self._thread.join()
 
     def _watch(self) -> None:
-        watched, seen = None, dict[int, _Sighting]()
+        watched, seen = None, dict[int, _Heartbeat]()
         tick = time.monotonic()
         while not self._stopping.wait(TICK_SECONDS):
-            errand, before, tick = self._errand(), tick, time.monotonic()
+            command, before, tick = self._pending(), tick, time.monotonic()
             # After the whole job was suspended, silence says nothing about the ranks.
-            if errand is not watched or tick - before > 10 * TICK_SECONDS:
-                watched = errand
+            if command is not watched or tick - before > 10 * TICK_SECONDS:
+                watched = command
                 seen = {
-                    rank: _Sighting(Status(), tick, tick)
-                    for rank in range(errand.ranks if errand else 0)
+                    rank: _Heartbeat(Status(), tick, tick)
+                    for rank in range(command.ranks if command else 0)
                 }
-            elif errand:
+            elif command:
                 try:
-                    self._look(seen, tick)
+                    self._poll(seen, tick)
                 except OSError:
                     self._on_fault("")
                     return
-                if fault := _diagnose(seen, tick, errand.timeout):
-                    self._on_fault(f"timed out after {errand.timeout:g} s: {fault}")
+                if fault := _diagnose(seen, tick, command.timeout):
+                    self._on_fault(f"timed out after {command.timeout:g} s: {fault}")
                     return
 
-    def _look(self, seen: dict[int, _Sighting], now: float) -> None:
-        for rank, sighting in seen.items():
+    def _poll(self, seen: dict[int, _Heartbeat], now: float) -> None:
+        for rank, last in seen.items():
             if (status := self._answer(rank)) is not None:
-                changed = sighting.changed if status == sighting.status else now
-                seen[rank] = _Sighting(status, changed, now)
+                changed = last.changed if status == last.status else now
+                seen[rank] = _Heartbeat(status, changed, now)
 
     def _answer(self, rank: int) -> Status | None:
-        """The rank's answer to the last question, if it has come. Then asks again."""
-        if rank not in self._lines:
+        """Return the rank's reply to the last poll, if it has arrived, and poll again."""
+        if rank not in self._channels:
             return status_of(self._worker) if self._worker else None
-        line, status = self._lines[rank], None
+        channel, status = self._channels[rank], None
         if rank in self._asked:
-            if not line.ready():
+            if not channel.ready():
                 return None
-            status = line.receive_object()
-        line.send_object(None)
+            status = channel.receive_object()
+        channel.send_object(None)
         self._asked.add(rank)
         return status
 
 
-def _diagnose(seen: Mapping[int, _Sighting], now: float, timeout: float) -> str | None:
+def _diagnose(seen: Mapping[int, _Heartbeat], now: float, timeout: float) -> str | None:
     silent = [rank for rank, s in seen.items() if now - s.heard > timeout + 2 * TICK_SECONDS]
     running = {rank: s for rank, s in seen.items() if s.status.step and rank not in silent}
     stalled = [rank for rank, s in running.items() if s.heard - s.changed >= timeout]
     stuck = [rank for rank in stalled if not running[rank].status.members]
-    # Waiting for a replica that is still at work is no fault, nor is a rank that is about to
-    # count as silent the fault of those that wait for it.
+    # It is a deadlock only if every rank has stalled and every rank still answers. Otherwise
+    # they are waiting for one that is at work, or that will soon be reported as silent.
     deadlocked = (
         running and len(stalled) == len(running) and all(s.heard == now for s in seen.values())
     )

@@ -81,7 +81,7 @@ class Worker:
         self._close_groups(self._groups.pop(handle, {}))
 
     def limit_threads(self) -> None:
-        """Keep to this rank's share of the cores, also in libraries that a kernel just loaded."""
+        """Limit every loaded BLAS library to this rank's share of the cores."""
         if self._blas_threads:
             for library in ThreadpoolController().select(user_api="blas").lib_controllers:
                 library.set_num_threads(min(library.num_threads, self._blas_threads))

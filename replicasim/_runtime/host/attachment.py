@@ -22,14 +22,14 @@ from replicasim.errors import ProgramError
 
 
 class Attachment:
-    """Its session lets one thread in at a time. Sessions of one Ir also share the host copies."""
+    """The session's lock guards it. The Ir's lock guards the host copies, which sessions share."""
 
     def __init__(
         self, ir: Ir, program: Program, streams: HostStreams, variables: HostVariables
     ) -> None:
         self._ir, self._program, self._variables = ir, program, variables
         self._staging = HostStaging(streams, program)
-        # Until its ranks hold a program, another thread could replace them with more.
+        # Until the program is loaded, another thread could replace the pool with a larger one.
         with lock_of(controller_for if program.replicas > 1 else self):
             self._controller = controller_for(program)
             self._loaded = self._controller.load(program)
@@ -38,7 +38,7 @@ class Attachment:
         # Whether a run has changed the replicas' variables since they were last fetched.
         self._stale = False
         self._at_risk = lasting_writes(program.steps)
-        # Set while the replicas work, so that it stays if they are cut short in any way.
+        # True during a run, and so still true afterwards if the run was interrupted.
         self._unfinished = False
         self._damage: Damage | None = None
 
@@ -121,7 +121,7 @@ class Attachment:
     def _damaged(self) -> Damage | None:
         if self._unfinished:
             self._unfinished = False
-            # Replicas that are gone say so themselves, at each command.
+            # If the replicas are gone, every command raises its own error instead.
             if self._controller.lost is None:
                 self._note_damage("the run was interrupted.")
         return self._damage
@@ -134,7 +134,7 @@ class Attachment:
     def _write(self, variables: Sequence[Variable] | None) -> None:
         with lock_of(self._ir):
             self._variables.push(self._command, variables)
-            if self._controller.in_lockstep and self._variables.read_only is None:
+            if self._controller.is_spmd and self._variables.read_only is None:
                 # Rank 0's data was written, so the other ranks' host copies must become that too.
                 self._variables.fetch(self._command, variables)
         self._run_block("push")

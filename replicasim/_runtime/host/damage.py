@@ -10,7 +10,7 @@ from replicasim.errors import CorruptStateError
 @dataclass
 class Damage:
     cause: str
-    # Those that the program writes, less any that the user has written since.
+    # The variables that the program writes, except any that the user has written since.
     variables: set[Variable]
 
     def __str__(self) -> str:

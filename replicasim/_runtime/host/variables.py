@@ -45,8 +45,8 @@ class HostVariables:
 
     def push(self, command: Command, variables: Iterable[Variable] | None = None) -> None:
         for batch in self._batches(self._variables if variables is None else variables):
-            values = {position: self._dealt(position) for position in batch}
-            rows = [[{p: dealt[r] for p, dealt in values.items()}] for r in range(self._replicas)]
+            values = {position: self._scattered(position) for position in batch}
+            rows = [[{p: parts[r] for p, parts in values.items()}] for r in range(self._replicas)]
             command("write", rows)
             for position in batch:
                 self._variables[position]._replica_data = None
@@ -92,7 +92,7 @@ class HostVariables:
         if batch:
             yield batch
 
-    def _dealt(self, position: int) -> list[Array]:
+    def _scattered(self, position: int) -> list[Array]:
         """What each replica holds of a variable."""
         slot = self._slots[position]
         rows = _group_rows(self._variables[position], slot)

@@ -53,10 +53,10 @@ def abort_on_exceptions() -> None:
 
     def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
         if os.getpid() != pid:
-            # A forked child's exception is its own affair.
+            # An exception in a forked child does not end the job.
             report(kind, error, frames)
             return
-        # It may have struck every rank. The first to report ends the job, so lower ranks go first.
+        # Every rank may have raised it. The first report ends the job, so higher ranks wait longer.
         job = environment.launched()
         if job and job.rank:
             delay = 10 if script_context.current().on_abort else 1.5

@@ -13,9 +13,9 @@ from replicasim._support.script_context import Launched, current
 
 Launcher = Literal["Open MPI", "MPICH", "srun", "PMI", "PMIx", "PALS"]
 
-# Set by a rank, so that its children, which inherit the launcher's variables, know they are none.
+# A rank's children inherit the launcher's variables. This one tells them that they are not ranks.
 CLAIM_VARIABLE = "REPLICASIM_RANK_CLAIM"
-# What tells a job from one that was started inside it.
+# These distinguish a job from another that was started inside it.
 _JOB_VARIABLES = ("PMIX_NAMESPACE", "PMI_PORT", "PALS_APID", "SLURM_JOB_ID", "SLURM_STEP_ID")
 
 
@@ -77,7 +77,7 @@ def _read_placement() -> Placement | None:
 
 
 def _alone_in_step() -> bool:
-    """Whether Slurm's variables tell of other tasks that are not running this script."""
+    """Whether the other tasks that Slurm's variables count are not running this script."""
     # Of the tasks of `srun -n 4 --pty bash`, one has the terminal, and the others have ended.
     if not has_process_manager() and psutil.Process().terminal():
         return True
@@ -102,7 +102,7 @@ def _claim_rank(launcher: Launcher) -> bool:
         if connection.is_socket():
             job.append(str(connection.stat().st_ino))
         elif launcher not in ("Open MPI", "PMIx"):
-            # This also tells the child of a rank that never imported this package.
+            # The socket was not inherited, so this is a rank's child, even if no claim was made.
             return False
     own_pid, own_job = str(os.getpid()), ",".join(job)
     pid, _, claimed_job = os.environ.get(CLAIM_VARIABLE, "").partition(" ")
@@ -113,12 +113,12 @@ def _claim_rank(launcher: Launcher) -> bool:
 
 
 def speaks() -> bool:
-    """Whether this is the one copy of the script that prints what all of them would."""
+    """Whether this copy of the script prints the messages that every copy would print."""
     copy = current().instance
     return copy is None or copy.rank == 0
 
 
 def first_on_machine() -> bool:
-    """Whether this is the rank that reports a fault which strikes all those of its machine."""
+    """Whether this is its machine's first rank, which reports errors that all its ranks share."""
     place = placement()
     return not place or (place.rank if place.local_rank is None else place.local_rank) == 0

@@ -14,9 +14,9 @@ from replicasim._runtime.launch.abort import INTERRUPTED, abort
 
 
 class MpiController(Controller):
-    """Rank 0's command of the other ranks. Nothing can replace them, so a break ends the job."""
+    """Commands the other ranks from rank 0. They cannot restart, so an interruption aborts."""
 
-    def _broken_off(self, error: BaseException) -> NoReturn:
+    def _interrupted(self, error: BaseException) -> NoReturn:
         if isinstance(error, KeyboardInterrupt):
             abort(INTERRUPTED, "interrupted.")
         traceback.print_exception(error)
@@ -24,7 +24,7 @@ class MpiController(Controller):
 
 
 class Job:
-    """One rank's part. Every rank makes one, together, and later closes it."""
+    """One rank's view of the job. All ranks must create it together, and later close it."""
 
     def __init__(self) -> None:
         # Communicators of our own keep our messages apart from any that the script sends.
@@ -35,19 +35,22 @@ class Job:
         self._closing = threading.Event()
         peers = [0] if self.rank else range(1, self.size)
         self.channels = [MpiChannel(self._world, peer) for peer in peers]
-        lines = {peer: MpiChannel(self._side, peer) for peer in peers}
+        side_channels = {peer: MpiChannel(self._side, peer) for peer in peers}
 
         self.controller = MpiController(self.channels, self.worker)
-        # Without this level no thread may watch. MPICH also needs it to yield when cores are short.
+        # The watchdog's threads need this level. So does MPICH, to yield when cores are short.
         self._watched = MPI.Query_thread() == MPI.THREAD_MULTIPLE
         if self._watched and self.rank:
             self._answering = threading.Thread(
-                target=self._answer, name="replicasim-answers", args=[lines[0]], daemon=True
+                target=self._answer, name="replicasim-answers", args=[side_channels[0]], daemon=True
             )
             self._answering.start()
         elif self._watched:
             self._watchdog = Watchdog(
-                lambda: self.controller.errand, lines, self.worker, lambda fault: abort(1, fault)
+                lambda: self.controller.pending,
+                side_channels,
+                self.worker,
+                lambda fault: abort(1, fault),
             )
 
     def serve(self) -> None:
@@ -65,18 +68,18 @@ class Job:
         elif self._watched:
             self._watchdog.stop()
 
-    def _answer(self, line: MpiChannel) -> None:
-        """Answer rank 0's watchdog, and stand in for it if rank 0 falls silent during a run."""
+    def _answer(self, channel: MpiChannel) -> None:
+        """Answer rank 0's watchdog, and abort the job if rank 0 falls silent during a run."""
         last, unheard = status_of(self.worker), 0.0
         while not self._closing.wait(TICK_SECONDS / 2):
             status = status_of(self.worker)
             unheard = unheard + TICK_SECONDS / 2 if status.step and status == last else 0.0
             last = status
-            if line.ready():
-                line.receive_object()
-                line.send_object(status)
+            if channel.ready():
+                channel.receive_object()
+                channel.send_object(status)
                 unheard = 0.0
-            # Rank 1 speaks first, so that the message appears once.
+            # Rank 1 times out first, so that the message appears once.
             if unheard > status.timeout + (1 if self.rank == 1 else 2):
                 abort(
                     1,

@@ -59,7 +59,7 @@ class Library:
         return found
 
     def local_command(self, ranks: int) -> list[str]:
-        """What starts that many ranks on this machine, however few cores it has."""
+        """The command that starts that many ranks on this machine, however few cores it has."""
         if not self.is_open_mpi:
             return [self.mpiexec, "-launcher", "fork", "-hosts", "localhost", "-n", str(ranks)]
         as_root = ["--allow-run-as-root"] if os.geteuid() == 0 else []
@@ -71,7 +71,7 @@ class Library:
 
 @cache
 def library() -> Library:
-    """Asks in another process, so that this one is still free to start MPI its own way."""
+    """Find the library in a subprocess, so that this process can still choose how MPI starts."""
     probe = [sys.executable, "-P", str(Path(__file__).with_name("probe.py"))]
     result = subprocess.run(
         probe, capture_output=True, text=True, env=child_environment(), check=False
@@ -108,7 +108,7 @@ def outside_job() -> dict[str, str]:
 
 
 def child_environment() -> dict[str, str]:
-    """For a new Python that is in no job, and finds the packages that this one found."""
+    """The environment for a new Python process outside any job, with this one's packages."""
     package_home = str(Path(__file__).parents[3])
     paths = [os.environ.get("PYTHONPATH"), package_home, *shipping.library_folders()]
     return outside_job() | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
@@ -123,7 +123,7 @@ def relaunch_command(ranks: int | None, *launcher: str) -> str:
 
 
 def join_job() -> None:
-    """Start MPI in a process that a launcher started, if the two belong together."""
+    """Start MPI in a process that a launcher started, if the library suits that launcher."""
     place = environment.placement()
     assert place is not None
     import mpi4py

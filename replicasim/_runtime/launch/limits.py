@@ -70,7 +70,7 @@ def free_memory() -> int:
 def shared_memory_settings(ranks: int, open_mpi: bool, started: bool = False) -> dict[str, str]:
     """Variables under which that many ranks fit in /dev/shm. MPI crashes when it is full.
 
-    If they have `started`, some may have taken their part already.
+    With `started`, the ranks are running, and some may have allocated their share already.
     """
     if not _SHARED_MEMORY.is_dir():
         return {}
@@ -98,7 +98,7 @@ def shared_memory_settings(ranks: int, open_mpi: bool, started: bool = False) ->
 
 
 def _new_segment_bytes() -> int:
-    """What MPICH has taken since this rank started. The quickest rank takes it for them all."""
+    """The bytes that MPICH allocated since this rank started. One rank allocates for all."""
     started, taken = psutil.Process().create_time() - _START_SPREAD_SECONDS, 0
     for segment in _SHARED_MEMORY.glob("mpich_shm_*"):
         with suppress(OSError):

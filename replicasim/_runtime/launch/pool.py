@@ -1,4 +1,4 @@
-"""Ranks that a host starts for itself. The host is none of them, and never starts MPI."""
+"""Ranks that a host starts for itself. The host is not a rank, and never starts MPI."""
 
 import os
 import resource
@@ -40,8 +40,8 @@ class Pool(Controller):
         _allow_open_files(size)
         self._start(size)
         super().__init__([self._sockets["commands", rank] for rank in range(size)])
-        lines = {rank: self._sockets["watchdog", rank] for rank in range(size)}
-        self._watchdog = Watchdog(lambda: self.errand, lines, None, self._kill)
+        side_channels = {rank: self._sockets["watchdog", rank] for rank in range(size)}
+        self._watchdog = Watchdog(lambda: self.pending, side_channels, None, self._kill)
 
     def _start(self, size: int) -> None:
         threads = max(1, limits.cores() // size)
@@ -105,7 +105,7 @@ class Pool(Controller):
 
     def shut_down(self) -> None:
         self._watchdog.stop()
-        if self.alive and self.errand is None:
+        if self.alive and self.pending is None:
             with suppress(OSError, subprocess.TimeoutExpired):
                 self.dismiss()
                 self._launcher.wait(_LEAVE_SECONDS)
@@ -116,7 +116,7 @@ class Pool(Controller):
         for channel in self._sockets.values():
             channel.connection.close()
 
-    def _broken_off(self, error: BaseException) -> NoReturn:
+    def _interrupted(self, error: BaseException) -> NoReturn:
         gone = isinstance(error, OSError)
         self._kill("" if gone else f"a command was interrupted by {type(error).__name__}.")
         if not gone:
@@ -127,7 +127,7 @@ class Pool(Controller):
         ) from None
 
     def _kill(self, reason: str) -> None:
-        """End every process of the job. With no reason, the reason is that some rank has died."""
+        """End every process of the job. An empty `reason` means that some rank has died."""
         with self._ending:
             if self.lost is not None:
                 return

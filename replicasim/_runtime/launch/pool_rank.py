@@ -17,8 +17,10 @@ from replicasim._runtime.launch.abort import abort
 def main(address: str, threads: int) -> None:
     worker = new_worker(MPI.COMM_WORLD, threads)
     try:
-        commands, line = (_connect(address, role, worker) for role in ("commands", "watchdog"))
-        threading.Thread(target=_answer, args=(line, worker), daemon=True).start()
+        commands, side_channel = (
+            _connect(address, role, worker) for role in ("commands", "watchdog")
+        )
+        threading.Thread(target=_answer, args=(side_channel, worker), daemon=True).start()
         while worker.serve(commands):
             pass
     except OSError:
@@ -37,11 +39,11 @@ def _connect(address: str, role: str, worker: Worker) -> SocketChannel:
     return channel
 
 
-def _answer(line: SocketChannel, worker: Worker) -> None:
+def _answer(channel: SocketChannel, worker: Worker) -> None:
     try:
         while True:
-            line.receive_object()
-            line.send_object(status_of(worker))
+            channel.receive_object()
+            channel.send_object(status_of(worker))
     except OSError:
         # The host is gone. Leaving from this thread works even while a collective blocks.
         abort(1)

@@ -32,7 +32,7 @@ def _join() -> SpmdController | None:
     """Starting MPI waits for every rank, so each must do it, even one that opens no session."""
     # A session would raise the same, and tests that open none need no MPI.
     with suppress(LaunchError):
-        return cast("SpmdController", start.lockstep())
+        return cast("SpmdController", start.spmd_controller())
     return None
 
 
@@ -40,30 +40,30 @@ class _Rank:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._controller: SpmdController | None = None
-        self._meets = False
-        self._troubles: list[str] = []
-        # Every rank's failures so far, which an abort would keep from their summaries.
+        self._syncs = False
+        self._test_failures: list[str] = []
+        # Every rank's failures so far. An abort prints them, since pytest's summary is then lost.
         self._failures: list[str] = []
         self._failed = False
         config.add_cleanup(self._leave)
         self._context = ExitStack()
-        self._context.enter_context(script_context.entered(on_abort=[self._show_what_is_held_back]))
+        self._context.enter_context(script_context.entered(on_abort=[self._print_captured_output]))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
         self._controller = _join()
         if self._controller:
-            self._controller.trouble = "\n".join(self._troubles)
-            self._meets = self._controller.begin_tests(len(session.items))
-            self._controller.trouble = ""
-        self._troubles, self._failed = [], False
+            self._controller.test_failures = "\n".join(self._test_failures)
+            self._syncs = self._controller.begin_tests(len(session.items))
+            self._controller.test_failures = ""
+        self._test_failures, self._failed = [], False
 
     def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         if not report.passed:
             self._failed |= report.failed
-            self._troubles.append(f"{report.nodeid} {report.outcome}:\n{report.longreprtext}")
+            self._test_failures.append(f"{report.nodeid} {report.outcome}:\n{report.longreprtext}")
             if self._controller:
-                self._controller.trouble = "\n".join(self._troubles)
+                self._controller.test_failures = "\n".join(self._test_failures)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -72,16 +72,16 @@ class _Rank:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         result = yield
-        if self._controller and self._meets:
+        if self._controller and self._syncs:
             session = item.session
-            failure = "\n".join(self._troubles) if self._failed else ""
-            news = self._controller.end_test((failure, session.shouldfail or session.shouldstop))
-            for rank, (failure, stop) in enumerate(news):
+            failure = "\n".join(self._test_failures) if self._failed else ""
+            ranks = self._controller.end_test((failure, session.shouldfail or session.shouldstop))
+            for rank, (failure, stop) in enumerate(ranks):
                 if failure:
                     self._failures.append(f"On rank {rank}, {failure}")
                 if stop and not (session.shouldfail or session.shouldstop):
                     session.shouldfail = f"rank {rank}: {stop}"
-            self._troubles, self._failed = [], False
+            self._test_failures, self._failed = [], False
         return result
 
     def _leave(self) -> None:
@@ -89,8 +89,8 @@ class _Rank:
         if controller := _join():
             controller.end_tests()
 
-    def _show_what_is_held_back(self) -> None:
-        """The job is being aborted, and the message that says why has been captured."""
+    def _print_captured_output(self) -> None:
+        """An abort hook. pytest has captured the message that says why the job is aborted."""
         if capture := self._config.pluginmanager.get_plugin("capturemanager"):
             capture.deactivate_fixture()
             capture.stop_global_capturing()

@@ -19,12 +19,12 @@ from replicasim._support import script_context
 from replicasim._support.words import byte_size, counted
 from replicasim.errors import LaunchError
 
-# What Python, NumPy and MPI take on a rank that they do not share with the others.
+# The private memory that Python, NumPy and MPI take on each rank.
 _RANK_BYTES = 35 * 2**20
 
 _pools: list[Pool] = []
 _pools_lock = threading.Lock()
-# The other ranks, when rank 0 alone runs the script.
+# The controller of the other ranks, when rank 0 alone runs the script.
 _job_controller: Controller | None = None
 
 
@@ -45,12 +45,12 @@ def controller_for(program: Program) -> Controller:
         return Controller(worker=Worker())
     if environment.launched():
         with _reaching_first_session(max(program.options.timeout, Options.timeout)):
-            return _job_controller or lockstep()
-    mailboxes = [
+            return _job_controller or spmd_controller()
+    staging = [
         StreamStaging(slots, program.host_transfers) for slots in (program.inputs, program.outputs)
     ]
     memory = program.memory.persistent_bytes + program.memory.temporary_bytes
-    _check_memory(program.replicas, memory + 2 * sum(mailbox.nbytes for mailbox in mailboxes))
+    _check_memory(program.replicas, memory + 2 * sum(buffer.nbytes for buffer in staging))
     return _pool_for(program.replicas)
 
 
@@ -67,7 +67,7 @@ def _reaching_first_session(timeout: float) -> Iterator[None]:
 
 
 @cache
-def lockstep() -> Controller:
+def spmd_controller() -> Controller:
     """The controller of a job in which every rank runs the script."""
     launcher.join_job()
     from replicasim._runtime.control.spmd import SpmdController

@@ -17,7 +17,7 @@ from replicasim.ops._indexing.indices import require_integers
 from replicasim.ops._math.elementwise import require_one_dtype
 from replicasim.ops._nn.fused import FusedGradient
 
-Reduction = Literal["sum", "min", "max", "none"]
+ScatterReduction = Literal["sum", "min", "max", "none"]
 _COMBINE: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
 
@@ -158,7 +158,7 @@ def scatter(
 def scatter_reduce(
     data: Tensor,
     indices: Tensor,
-    reduction: Reduction,
+    reduction: ScatterReduction,
     initial_values: Tensor | None = None,
     axis: int = 0,
     axis_size: int | None = None,
@@ -177,7 +177,9 @@ def scatter_reduce(
     elif axis_size is None or (axis_size := operator.index(axis_size)) < 0:
         raise ValueError(f"Give initial_values, or an axis_size of 0 or more, not {axis_size}.")
     check_tensors(**inputs)
-    if reduction not in get_args(Reduction):
-        raise ValueError(f"reduction must be one of {get_args(Reduction)}, not {reduction!r}.")
+    if reduction not in get_args(ScatterReduction):
+        raise ValueError(
+            f"reduction must be one of {get_args(ScatterReduction)}, not {reduction!r}."
+        )
     axis = checked_axis("scatter_reduce", data, axis)
     return apply(ScatterReduce(reduction, axis, axis_size, bool(enable_index_broadcast)), **inputs)

@@ -19,12 +19,12 @@ from replicasim._ir.tensor import Tensor
 from replicasim._support.arrays import Array, Call, Shape
 from replicasim.errors import ProgramError
 from replicasim.ops._axes import checked_axis
-from replicasim.ops._math.reductions import Axes, Reduction
+from replicasim.ops._math.reductions import Axes, AxisReduction
 from replicasim.ops._math.row_reductions import RowReduction
 from replicasim.ops._nn.fused import FusedGradient
 
 
-class Argmax(Reduction):
+class Argmax(AxisReduction):
     selects = True
 
     def infer(self, x: TensorSpec) -> TensorSpec:

@@ -29,7 +29,7 @@ from replicasim.ops._math.logic import masked
 Axes = int | Iterable[int] | None
 
 
-class Reduction(Op):
+class AxisReduction(Op):
     axes: Shape
     keepdims: bool
     strided = True
@@ -76,7 +76,7 @@ class Reduction(Op):
         return [Route(tuple(axes), "reduced")]
 
 
-class Sum(Reduction):
+class Sum(AxisReduction):
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
         yield self.bind_reduce(np.add, out, x)
 
@@ -84,7 +84,7 @@ class Sum(Reduction):
         return broadcast_to(reshaped(g, self.kept(x.shape)), x.shape)
 
 
-class Mean(Reduction):
+class Mean(AxisReduction):
     def check(self, x: TensorSpec) -> None:
         if x.dtype is dtypes.bool:
             raise ProgramError("it needs numbers, not bool.")
@@ -115,7 +115,7 @@ def _bind_share(replica: Replica, out: Array, total: Array, count: int) -> Itera
     return bind_divide(replica, out, total, np.array(count, out.dtype))
 
 
-class Max(Reduction):
+class Max(AxisReduction):
     selects = True
     ufunc: ClassVar[np.ufunc] = np.maximum
 

@@ -13,11 +13,11 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._support.arrays import Array, Call
-from replicasim.ops._math.reductions import Axes, Reduction
+from replicasim.ops._math.reductions import Axes, AxisReduction
 from replicasim.ops._nn.fused import FusedGradient
 
 
-class RowReduction(Reduction):
+class RowReduction(AxisReduction):
     """A reduction stated for a matrix in which each row holds the elements of one result."""
 
     def value(self, rows: Array) -> Any:
