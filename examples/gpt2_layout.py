@@ -25,8 +25,7 @@ class Layout:
     """Two groupings at right angles.
 
     A `tensor` group shares a batch and splits the weights. A `data` group shares a part of the
-    weights and splits the batch. Its members are neighbours, because that is how `shard_over`
-    shards a variable that all replicas share.
+    weights and splits the batch.
     """
 
     def __init__(self, ir, tensor_parallel):

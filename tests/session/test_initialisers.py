@@ -1,5 +1,6 @@
 """Variables whose data is made only when a session needs it."""
 
+import sys
 import tracemalloc
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import replicasim as rs
 from replicasim import ops
 from replicasim.errors import ProgramError
-from tests.processes import cli, write_script
+from tests.processes import cli, execute, mpirun, write_script
 
 KINDS = ("plain", "remote", "sharded", "remote sharded")
 VALUES = np.arange(30, dtype=np.float32).reshape(2, 3, 5)
@@ -230,3 +231,20 @@ def test_sessions_before_the_inspected_one_have_their_data(tmp_path):
     """
     result = cli("check", "--session", "2", write_script(tmp_path, script))
     assert result.stdout.count("read [1. 1.]") == 1, result.stderr
+
+
+def test_when_every_rank_runs_the_script_rank_0s_values_are_used(tmp_path):
+    script = """
+        import replicasim as rs, numpy as np
+        from mpi4py import MPI
+        ir = rs.Ir(2)
+        with ir.main_graph:
+            w = rs.variable(lambda: np.full(2, MPI.COMM_WORLD.rank + 5.0), shape=(2,))
+            w += 1
+        with rs.Session(ir) as session:
+            assert session.get_tensor_data(w).tolist() == [5, 5]
+            session.run()
+        assert session.get_tensor_data(w).tolist() == [6, 6]
+    """
+    result = execute(*mpirun(2), sys.executable, write_script(tmp_path, script))
+    assert result.returncode == 0, result.stderr
