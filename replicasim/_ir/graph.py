@@ -36,6 +36,10 @@ class Graph(Handle):
     # The nodes that call this graph, each with the graph that it is in.
     _callers: list[tuple[Graph, Node]]
     _hooks: dict[int, Callable[[Any], object]]
+    # If its gradient runs it again: the tensors saved all the same, and the graphs whose calls
+    # were replaced by their ops to reach those.
+    _kept: set[Tensor] | None = None
+    _inlined: frozenset[Graph] = frozenset()
 
     def __init__(self) -> None:
         raise TypeError("A Graph cannot be constructed. Use ir.main_graph or ir.create_graph.")

@@ -105,6 +105,10 @@ class Op:
         """The graphs that it calls."""
         return ()
 
+    def repeated(self) -> Op | None:
+        """The op that gives the same results again later, as recomputation needs, if any does."""
+        return self if self.deterministic else None
+
     def infer(self, *inputs: Any, **_: Any) -> TensorSpec | Sequence[TensorSpec]:
         """The results' specs, from the inputs' specs. By default, the first input's."""
         first: TensorSpec = inputs[0]

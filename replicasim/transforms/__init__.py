@@ -2,6 +2,7 @@
 
 from replicasim.transforms._decompose_sum import decompose_sum
 from replicasim.transforms._exchange import io_tile_exchange, merge_exchange
+from replicasim.transforms._recompute import checkpoint, recompute, recompute_gradients
 from replicasim.transforms.autodiff import (
     ExpectedConnection,
     ExpectedConnectionType,
@@ -14,7 +15,10 @@ __all__ = [
     "ExpectedConnectionType",
     "GradGraphInfo",
     "autodiff",
+    "checkpoint",
     "decompose_sum",
     "io_tile_exchange",
     "merge_exchange",
+    "recompute",
+    "recompute_gradients",
 ]

@@ -6,7 +6,6 @@ then dropped, and the stand-ins that are still read become inputs.
 
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Container, Iterable, MutableMapping, Sequence, Set
-from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 
 from replicasim._ir.context import context
@@ -17,11 +16,9 @@ from replicasim._ir.tensor import Tensor
 from replicasim.errors import ProgramError
 from replicasim.ops._control.call_sites import extend_calls
 from replicasim.ops._control.graph_ops import Conditional, GraphCall, Invocation, Repeat
-from replicasim.ops._transfers.host import Transfer
-from replicasim.ops._transfers.remote import RemoteTransfer
-from replicasim.ops._transfers.utility import PrintTensor
 from replicasim.transforms._grad_info import Gaps, GradGraphInfo
 from replicasim.transforms._gradients import conformed, copied, summed
+from replicasim.transforms._replay import replay, savable
 from replicasim.transforms._rewrite import Copier, credited_to, discard, prune
 from replicasim.transforms._through_graphs import Gradients, through_call, through_conditional
 from replicasim.transforms._through_loops import Stash, needed_by_loop, pure_copy, through_loop
@@ -34,9 +31,9 @@ class Differentiator:
         self.infos, self.gaps = infos, gaps
 
     def differentiate_callees(self, graph: Graph, with_loops: bool = False) -> None:
-        callees = _callees_deepest_first(graph, self.infos, with_loops)
+        callees = callees_deepest_first(graph, self.infos, with_loops)
         for checked in (graph, *callees):
-            _check_pure(checked)
+            check_pure(checked)
         for callee in callees:
             self.differentiate(callee, list(dict.fromkeys(callee.outputs)), callee.inputs)
 
@@ -121,14 +118,15 @@ class _Backward:
         self.graph._outputs = [self._output(t) for t in required]
 
         live = prune(self.graph)
-        known = {*self.forward._inputs, *self.forward._outputs}
-        # Both branches of a conditional must keep the same outputs, so a branch saves nothing.
-        if any(isinstance(node.op, Conditional) for _, node in self.forward._callers):
-            self._recompute(known)
+        is_branch = any(isinstance(node.op, Conditional) for _, node in self.forward._callers)
+        if (known := savable(self.forward, is_branch)) is not None:
+            again = replay(self.forward, self.stand_ins, known)
+            self.names |= {twin: t.name for t, twin in again.items()}
             live = prune(self.graph)
         read = (t for t, stand_in in self.stand_ins.items() if stand_in in live)
         saved = sorted(read, key=lambda t: t.id)
-        self.forward._outputs += [t for t in saved if t not in known]
+        passed = {*self.forward._inputs, *self.forward._outputs}
+        self.forward._outputs += [t for t in saved if t not in passed]
         extend_calls(self.forward)
 
         seeds = {seed: t for seed, t in seeds.items() if missing or seed in live}
@@ -210,27 +208,6 @@ class _Backward:
                 self.parts[t] = [copied(total)]
         return self._total(t)
 
-    def _recompute(self, known: Container[Tensor]) -> None:
-        """Have the graph read only `known` forward tensors, and make others as they are needed."""
-        makers = {t: i for i, node in enumerate(self.forward._nodes) for t in node.outputs}
-        again = Copier(self.graph)
-        again.update({t: self.stand_ins[t] for t in self.forward.tensors if t in known})
-        originals = {stand_in: t for t, stand_in in self.stand_ins.items()}
-        nodes, self.graph._nodes = self.graph._nodes, []
-        for node in nodes:
-            wanted, steps = [originals[t] for t in node.inputs if t in originals], set()
-            for t in wanted:
-                if t not in again and t in makers and makers[t] not in steps:
-                    steps.add(makers[t])
-                    wanted += self.forward._nodes[makers[t]].inputs
-            for maker in (self.forward._nodes[position] for position in sorted(steps)):
-                _check_repeatable(maker, self.forward)
-                silent = isinstance(op := maker.op, PrintTensor)
-                again.add(maker, op=replace(op, print_self=False) if silent else op)
-            node.inputs = [again[originals[t]] if t in originals else t for t in node.inputs]
-            self.graph._nodes.append(node)
-        self.names |= {twin: t.name for t, twin in again.items()}
-
     def _name_tensors(self) -> None:
         graph = self.graph
         used = [t for node in graph._nodes for t in (*node.inputs, *node.outputs)]
@@ -246,20 +223,7 @@ def _gradient_name(t: Tensor) -> str:
     return f"Gradient___{t.name}"
 
 
-def _check_repeatable(node: Node, branch: Graph) -> None:
-    nodes, seen = [node], set[Graph]()
-    for inner in nodes:
-        if isinstance(inner.op, Transfer | RemoteTransfer):
-            raise ProgramError.at(
-                f"the gradient of the branch '{branch.name}' would have to run this "
-                f"{inner.op.label} again. Move it out of the conditional.",
-                inner.source,
-            )
-        nodes += (n for graph in inner.op.graphs if graph not in seen for n in graph._nodes)
-        seen.update(inner.op.graphs)
-
-
-def _callees_deepest_first(graph: Graph, done: Container[Graph], with_loops: bool) -> list[Graph]:
+def callees_deepest_first(graph: Graph, done: Container[Graph], with_loops: bool) -> list[Graph]:
     calls: dict[Graph, list[Graph]] = {}
     pending = [graph]
     while pending:
@@ -274,7 +238,7 @@ def _callees_deepest_first(graph: Graph, done: Container[Graph], with_loops: boo
         raise ProgramError.at(f"'{cycle.args[1][0].name}' calls itself.") from None
 
 
-def _check_pure(graph: Graph) -> None:
+def check_pure(graph: Graph) -> None:
     for node in graph._nodes:
         by_ref = isinstance(node.op, Invocation | Conditional) and node.op.by_ref
         if (node.modifies and not isinstance(node.op, Stash)) or by_ref:

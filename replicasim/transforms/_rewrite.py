@@ -49,6 +49,8 @@ def rewrite(original: Graph, copy: Graph, rule: Callable[[Copier, Node], None]) 
             with credited_to(node.source, node.placement):
                 rule(twins, node)
         copy._outputs = [twins[t] for t in original._outputs]
+    if original._kept is not None:
+        copy._kept, copy._inlined = {twins[t] for t in original._kept}, original._inlined
     return twins
 
 

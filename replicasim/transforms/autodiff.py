@@ -7,7 +7,7 @@ from typing import Literal, overload
 from replicasim._ir.graph import Graph
 from replicasim._ir.tensor import Tensor
 from replicasim.errors import ProgramError
-from replicasim.transforms._backward import Differentiator
+from replicasim.transforms._backward import Differentiator, callees_deepest_first
 from replicasim.transforms._grad_info import (
     ExpectedConnection,
     ExpectedConnectionType,
@@ -68,6 +68,12 @@ def autodiff(
         if not isinstance(info, GradGraphInfo) or info.forward_graph is not callee:
             raise TypeError(f"called_graphs_grad_info needs the GradGraphInfo of {callee}.")
         gaps |= info._gaps
+    for caller in (graph, *callees_deepest_first(graph, given, with_loops=True)) if given else ():
+        for callee in caller._inlined & given.keys():
+            raise ProgramError.at(
+                f"called_graphs_grad_info cannot give the gradient of '{callee.name}', since "
+                f"'{caller.name}' keeps tensors inside it. Keep the results of the call instead."
+            )
 
     def missing(t: Tensor) -> ProgramError:
         losses = lost_gradients(graph, provided, [t], gaps, given)

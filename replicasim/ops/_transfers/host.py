@@ -23,6 +23,9 @@ class Transfer(Op):
     def effect(self) -> Hashable:
         return "stream", self.stream
 
+    def repeated(self) -> None:
+        return None
+
     def cost(self, x: TensorSpec) -> Cost:
         return Cost(calls=2, streamed=2 * x.nbytes)
 

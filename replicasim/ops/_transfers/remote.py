@@ -32,6 +32,9 @@ class RemoteTransfer(Op):
     offset: int | None
     strided = moves_data = True
 
+    def repeated(self) -> None:
+        return None
+
     def prepare(self, ir: Ir, *inputs: TensorSpec) -> Op:
         # Checked late, since a buffer can grow after ops use it.
         buffer = ir._remote_buffers[self.buffer_id - 1]

@@ -81,6 +81,9 @@ class PrintTensor(Op):
     def effect(self) -> Hashable:
         return "print" if self.print_self else None
 
+    def repeated(self) -> Op:
+        return replace(self, print_self=False)
+
     def text(self, x: Array) -> str:
         if x.dtype.kind == "V":
             # NumPy prints neither float8 nor bfloat16 as floats.
