@@ -12,6 +12,7 @@ from replicasim._ir.context import context
 from replicasim._ir.graph import Graph
 from replicasim._ir.locations import ExecutionContext
 from replicasim._ir.node import Node, op_error
+from replicasim._ir.op import Op
 from replicasim._ir.tensor import Tensor
 from replicasim.errors import ProgramError
 from replicasim.ops._control.call_sites import extend_calls
@@ -140,7 +141,9 @@ class _Backward:
         varying = self.varying = set(required)
         nodes = []
         for node in self.forward._nodes:
-            if not varying.isdisjoint(node.inputs):
+            # What follows a detach needs no gradient, so it may have none.
+            detaches = node.op.zero_gradient_inputs and type(node.op).grad is Op.grad
+            if not (detaches or varying.isdisjoint(node.inputs)):
                 varying.update(node.outputs)
                 nodes.append(node)
 

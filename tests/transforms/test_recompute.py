@@ -12,7 +12,7 @@ from replicasim.errors import ProgramError
 from replicasim.transforms import autodiff, checkpoint, recompute, recompute_gradients
 from tests.harness import evaluate, gradients, store
 from tests.ops.nn_checks import normal
-from tests.passes.programs import compiled, labels, load
+from tests.passes.programs import compiled, exchanges, labels, load
 
 X, W, SEED = normal(4, 4), normal(4, 4, seed=1), np.uint32([1, 2])
 SPEC = rs.TensorSpec((4, 4), rs.float32)
@@ -122,7 +122,12 @@ def test_a_kept_op_keeps_what_its_gradient_reuses():
     assert runs(make)["attention"] == 1
 
 
-def test_peak_memory_falls():
+def parallel_layer(x, w):
+    return layer(ops.collectives.replicated_all_reduce(x), w)
+
+
+@pytest.mark.parametrize("layer", [layer, parallel_layer])
+def test_peak_memory_falls(layer):
     def model(wrap, x, w, outputs=None):
         for _ in range(12):
             x = wrap(layer, x, w)
@@ -135,7 +140,7 @@ def test_peak_memory_falls():
         return recompute(graph_of(partial(model, plainly, outputs=outputs), x, w), outputs)
 
     def peak(make_graph):
-        return program_of(make_graph, (1024, 8)).memory.temporary_bytes / (1024 * 8 * 4)
+        return program_of(make_graph, (2**16, 8)).memory.temporary_bytes / 2**21
 
     # In tensors: a layer saves four, or one if it is recomputed, and then one layer is at work.
     assert peak(partial(graph_of, partial(model, plainly))) >= 4 * 12
@@ -158,7 +163,7 @@ def reduced(x, w):
 def test_collectives_run_again_unless_kept():
     def reductions(**options):
         program = program_of(lambda x, w: recompute(graph_of(reduced, x, w), **options))
-        return sum("all_reduce" in label for label in labels(program))
+        return sum(map(len, exchanges(program)))
 
     assert reductions() == reductions(keep="replicated_all_reduce") + 1
 
