@@ -4,25 +4,76 @@ import json
 import math
 import subprocess
 import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
+from benchmarks import turns
 from benchmarks.processes import ROOT, BenchmarkError, started
 from benchmarks.results import Comparison
 from benchmarks.rounds import FIRST_TOLERANCE, check_agreement, get_ready
 from benchmarks.sections import training
 from benchmarks.settings import Settings
-from benchmarks.turns import Request
+from benchmarks.turns import Request, Turn
+from tests.processes import stretched
 
 
 def test_the_command_compares_ours_with_hand_written_code():
     flags = ["--quick", "--replicas", "2", "--rounds", "1", "--peers", "hand-written", "--json"]
     command = [sys.executable, "-m", "benchmarks", "deep", *flags]
-    output = subprocess.check_output(command, cwd=ROOT, timeout=100)
+    output = subprocess.check_output(command, cwd=ROOT, timeout=stretched(100))
     (row,) = json.loads(output)["sections"]["deep"]
     assert (row["case"], row["subject"], row["baseline"]) == ("2 replicas", "ours", "hand-written")
-    assert row["ratio"] == row["value"] / row["baseline_value"]
+    assert {"value", "baseline_value", "ratio"} <= {key for key in row if row[key] is not None}
+
+
+class Scripted:
+    """A side whose turns take these seconds a step."""
+
+    def __init__(self, *seconds):
+        self._seconds = iter(seconds)
+
+    def turn(self, request):
+        return Turn(next(self._seconds), result=1.0)
+
+
+def test_ratios_are_of_the_right_sides_median_turns(monkeypatch):
+    # The first turn compiles, and must not count. Each side then meets one burst of noise.
+    sides = {
+        "ours": Scripted(900, 2, 70, 1),
+        "hand-written": Scripted(900, 50, 7, 8),
+        "unmerged": Scripted(900, 5, 6, 90),
+    }
+    monkeypatch.setattr(training, "started", lambda launches: nullcontext(sides))
+    monkeypatch.setattr(training, "warn_unless_asleep", lambda sides: None)
+    settings = Settings(replicas=(4,), rounds=3, peers=("hand-written", "unmerged"), quick=True)
+    rows = [row.as_json() for row in training.measure("deep", settings)]
+    assert [(row["subject"], row["baseline"], row["ratio"], row["verdict"]) for row in rows] == [
+        ("ours", "hand-written", 0.25, "met"),
+        ("unmerged", "ours", 3, None),
+    ]
+
+
+def test_a_turn_times_its_steps_but_not_its_preparation_or_warm_up(monkeypatch):
+    clock, costs = SimpleNamespace(now=0), iter([500, 3, 4, 5])
+
+    def step():
+        clock.now += next(costs)
+        return 0.5
+
+    def prepare(case):
+        clock.now += 7000
+        return nullcontext(step)
+
+    line = Mock(**{"recv.side_effect": [Request("case", steps=3), EOFError]})
+    monkeypatch.setattr(sys, "argv", ["side", "address"])
+    monkeypatch.setattr(turns, "Client", lambda address: nullcontext(line))
+    monkeypatch.setattr(turns, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    turns.serve(prepare)
+    line.send.assert_called_once_with(Turn(seconds_a_step=4, result=0.5))
 
 
 def test_a_side_that_is_a_step_ahead_is_refused_and_no_process_is_left():
@@ -34,7 +85,7 @@ def test_a_side_that_is_a_step_ahead_is_refused_and_no_process_is_left():
         sides["ours"].turn(Request(("deep", 2), steps=1, warm_up=False))
         with pytest.raises(BenchmarkError, match=r"same result: ours .*, hand-written "):
             get_ready(sides, request)
-    _, left = psutil.wait_procs(processes, timeout=5)
+    _, left = psutil.wait_procs(processes, timeout=stretched(5))
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
 
 
