@@ -45,6 +45,27 @@ def reporting_failures() -> Iterator[None]:
         _crash()
 
 
+@contextmanager
+def refusing_hard_exits() -> Iterator[None]:
+    """A script's `os._exit` would pass its own code off as the verdict, so it gets ours."""
+    hard_exit, process = os._exit, os.getpid()
+
+    def refuse(status: int) -> NoReturn:
+        # Forked children end this way as a matter of course.
+        if os.getpid() == process:
+            error = BadInput(f"The script called os._exit({status}), so nothing was inspected.")
+            status = error.exit_code
+            with suppress(OSError, ValueError):
+                error.show()
+        hard_exit(status)
+
+    os._exit = refuse
+    try:
+        yield
+    finally:
+        os._exit = hard_exit
+
+
 def _refuse(error: click.ClickException) -> NoReturn:
     with suppress(OSError, ValueError):
         error.show()

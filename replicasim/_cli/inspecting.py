@@ -14,6 +14,7 @@ from typing import Any
 import click
 
 import replicasim
+from replicasim._cli.exits import refusing_hard_exits
 from replicasim._cli.flags import compile_flags, stacked, take_overrides
 from replicasim._cli.numbers import Count
 from replicasim._cli.script import (
@@ -89,6 +90,7 @@ class Subject:
         with (
             _stdout_to_stderr() if self.as_json else nullcontext(),
             script_context.entered(on_session=[at_session], on_ir=[at_ir]),
+            refusing_hard_exits(),
         ):
             try:
                 code = self.script.run()

@@ -95,3 +95,16 @@ def test_a_script_that_fails_is_no_verdict(tmp_path, end):
     result = cli("check", write_script(tmp_path, MODEL + end))
     assert result.returncode == 2
     assert "before there was a program to inspect" in result.stderr
+
+
+@pytest.mark.parametrize("code", [0, 1])
+def test_a_hard_exit_of_the_script_is_no_verdict(tmp_path, code):
+    result = cli("check", write_script(tmp_path, f"{MODEL}import os\nos._exit({code})\n"))
+    assert result.returncode == 2
+    assert f"called os._exit({code}), so nothing was inspected" in result.stderr
+
+
+def test_a_forked_child_of_the_script_keeps_its_own_code(tmp_path):
+    forks = "import os\nos.fork() or os._exit(7)\nprint(os.waitstatus_to_exitcode(os.wait()[1]))\n"
+    result = cli("check", write_script(tmp_path, forks + MODEL))
+    assert (result.returncode, result.stdout.splitlines()[0]) == (0, "7")
