@@ -1,11 +1,12 @@
 import json
 import os
+import sys
 
 import pytest
 
 from replicasim._cost.machine import parse
 from tests.cost.test_machine import TEXT, VERSION_1
-from tests.processes import cli, write_script
+from tests.processes import cli, execute, mpirun, write_script
 
 MODEL = """
     import os
@@ -80,11 +81,21 @@ def test_bad_input_is_refused_before_the_script_runs(tmp_path, flags, message):
     assert message in result.stderr and "Traceback" not in result.stderr
 
 
+# The command with one round of probes. More rounds would only make its figures steadier.
+BRIEFLY = """
+from replicasim import _cli
+from replicasim._cost import calibration
+calibration._ROUNDS = 1
+_cli.main()
+"""
+
+
 @pytest.mark.parametrize("flags, ranks", [(["-n", 2], None), ([], 2)], ids=["alone", "mpirun"])
 def test_calibrate_writes_a_file_that_loads(tmp_path, flags, ranks):
     path = tmp_path / "machine.json"
     path.write_text("old")
-    result = cli("calibrate", *flags, "-o", path, ranks=ranks)
+    command = [sys.executable, "-c", BRIEFLY, "calibrate", *flags, "-o", path]
+    result = execute(*(mpirun(ranks) if ranks else []), *command)
     assert result.returncode == 0, result.stderr
     assert "50%" in result.stderr and "100%" in result.stderr
     machine = parse(path.read_bytes())

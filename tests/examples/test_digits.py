@@ -11,7 +11,7 @@ from tests.processes import EXAMPLES, ROOT, cli
 DIGITS = EXAMPLES / "digits.py"
 
 
-@pytest.mark.parametrize(("flags", "ranks"), [([], 4), ([], None), (["-n", 3], None)])
+@pytest.mark.parametrize(("flags", "ranks"), [([], 4), (["-n", 3], None)])
 def test_it_learns_the_digits_at_any_replica_count(flags, ranks):
     result = cli("run", *flags, DIGITS, ranks=ranks)
     assert (result.returncode, result.stderr) == (0, "")

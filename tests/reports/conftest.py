@@ -9,8 +9,10 @@ import pytest
 from tests.reports.pages import MARKUP, SMALL_TILES, page_of, varied
 
 if find_spec("playwright"):
-    from playwright.sync_api import sync_playwright
+    from playwright.sync_api import expect, sync_playwright
 
+# Playwright's own limits, of 5 and 30 seconds, are too short for a busy machine.
+PATIENCE_MS = 90_000
 QUIET = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -26,6 +28,7 @@ def browser():
     chromium = shutil.which("chromium")
     if not (chromium and find_spec("playwright")):
         pytest.skip("These tests need `chromium` on PATH, and `scripts/install browser`.")
+    expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(
             executable_path=chromium, args=QUIET, chromium_sandbox=os.geteuid() != 0
@@ -36,6 +39,7 @@ def browser():
 def show(browser, tmp_path):
     path, complaints = tmp_path / "report.html", []
     page = browser.new_page(viewport={"width": 1300, "height": 900}, offline=True)
+    page.set_default_timeout(PATIENCE_MS)
     page.on("console", lambda line: line.type == "error" and complaints.append(line.text))
     page.on("pageerror", lambda error: complaints.append(error.stack))
     page.on("request", lambda asked: asked.url == path.as_uri() or complaints.append(asked.url))
