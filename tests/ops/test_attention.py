@@ -144,6 +144,35 @@ def test_cost_counts_the_products_that_run_and_scratch_is_bounded():
     assert forward_cost(2**17).scratch == forward_cost(4096).scratch < 2**21
 
 
+class Counting:
+    asked = 0
+
+    def scratch(self, shape, dtype):
+        array = np.zeros(shape, dtype)
+        self.asked += array.nbytes
+        return array
+
+
+@pytest.mark.parametrize("dropout", [0, 0.5])
+def test_kernels_ask_for_the_scratch_that_their_costs_declare(dropout):
+    def block(x, weight, table, bias, start, seed):
+        x = ops.rotary_embedding(ops.rms_norm(x, weight), table, table)
+        options = {"mask": bias, "query_positions": start, "dropout": dropout, "seed": seed}
+        return ops.attention(x, x[:, :2], x[:, 2:], causal=True, **options)
+
+    with rs.Ir().main_graph:
+        inputs = zeros(2, 4, 200, 8), zeros(8), zeros(200, 4), zeros(200), ints()
+        graph = rs.gir().create_graph(block, *inputs, zeros(2, dtype=rs.uint32))
+        info = rs.transforms.autodiff(graph, grads_required=graph.inputs[:4])
+    fused = "attention", "rms_norm", "rotary"
+    nodes = [node for node in graph._nodes + info.graph._nodes if node.op.name.startswith(fused)]
+    assert len(nodes) == 7
+    for node in nodes:
+        replica, specs = Counting(), [t.spec for t in node.outputs + node.inputs]
+        list(node.op.bind(replica, *(np.zeros(s.shape, s.dtype.as_numpy()) for s in specs)))
+        assert replica.asked == node.op.cost(*specs).scratch, node.op.name
+
+
 def test_the_scores_are_not_saved():
     ir = rs.Ir()
     with ir.main_graph:

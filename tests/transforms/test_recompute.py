@@ -180,6 +180,18 @@ def test_gradients_through_collectives_are_unchanged():
     np.testing.assert_array_equal(found[:2], found[2:])
 
 
+def test_check_follows_equality_through_recomputation():
+    def findings(reduce):
+        ir = rs.Ir(2)
+        with ir.main_graph:
+            x, w = load("x", (4, 4)), rs.variable(W, rs.float32, "w")
+            w += reduce(train(recompute(graph_of(layer, x, w)), x, w)[1])
+        return rs.check(ir)
+
+    assert not findings(ops.collectives.replicated_all_reduce)
+    assert findings(ops.identity)
+
+
 def test_what_cannot_run_twice_is_saved():
     draw = ops.custom_op(
         lambda x: np.random.default_rng().random(x.shape), name="draw", deterministic=False

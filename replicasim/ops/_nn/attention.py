@@ -85,7 +85,9 @@ class Options:
         ahead = max(0, keys - queries) if positions else self.starts[0] - self.starts[1]
         return (ends + ahead).clip(0, keys)
 
-    def cost(self, inputs: Sequence[TensorSpec], by_key: int, by_value: int) -> Cost:
+    def cost(
+        self, inputs: Sequence[TensorSpec], by_key: int, by_value: int, backward: bool = True
+    ) -> Cost:
         """A pass that makes, for each tile, so many products as wide as a key and as a value."""
         query, key, value = inputs[:3]
         sizes = Sizes.of(query.shape, key.shape, value.shape)
@@ -100,6 +102,12 @@ class Options:
 
         width, count = by_key * key.shape[3] + by_value * value.shape[3], by_key + by_value
         sweeps = 4 + self.causal + ("mask" in self.optional) + 10 * bool(self.dropout)
+        shifted = sum(
+            x.shape[2]
+            for name, x in (("query_positions", query), ("key_positions", key))
+            if name in self.optional and not self.named(inputs)[name].rank
+        )
+        scratch = tile.scratch_bytes(itemsize, bool(self.dropout), backward)
         return Cost(
             calls=tiles * (15 + 6 * count),
             streamed=itemsize * 2 * (sweeps * scores + rows * width),
@@ -107,7 +115,7 @@ class Options:
             exponentials=scores * itemsize / 4,
             flops=2 * scores * width * itemsize / 4,
             packed=itemsize * (count * scores + (rows + key_heads * float(seen.sum())) * width),
-            scratch=tile.scratch_bytes(itemsize, bool(self.dropout), backward=count > 2),
+            scratch=scratch + 8 * shifted,
         ) + cost.passes(query, unary=3)
 
 
@@ -134,7 +142,7 @@ class Attention(Op):
         return [*calls, Forward(replica, inputs, out, statistics)]
 
     def cost(self, out: TensorSpec, statistics: TensorSpec, *inputs: TensorSpec) -> Cost:
-        return self.options.cost(inputs, by_key=1, by_value=1)
+        return self.options.cost(inputs, by_key=1, by_value=1, backward=False)
 
     def grad(self, g: Tensor, _: Tensor | None, *saved: Tensor) -> Sequence[Tensor | None]:
         operands = numbered("operands", [g, *saved])
