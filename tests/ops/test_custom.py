@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import replicasim as rs
-from replicasim import ops
-from replicasim._reports.check import check
+from replicasim import check, ops
 from replicasim.errors import KernelError, ProgramError
 from tests.harness import check_gradients, evaluate, gradients, store
 from tests.ops.image_checks import refused_at_the_call, tensor
