@@ -6,6 +6,15 @@ from replicasim._program.storage import Buffer, Lifetime
 
 def local_accumulators(program: Program) -> set[str]:
     """The variables that each run clears before any other use, and that then feed a collective."""
+    local: set[str] = set()
+    others: set[str] = set()
+    for part in program.by_role():
+        local |= (own := _local_in(part))
+        others.update(slot.name for slot in part.variables if slot.name not in own)
+    return local - others
+
+
+def _local_in(program: Program) -> set[str]:
     cleared: dict[Buffer, bool] = {}
     _note_first_uses(program.run, cleared, always_runs=True)
     candidates = [slot for slot in program.variables if cleared.get(slot.view.buffer)]

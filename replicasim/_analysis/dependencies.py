@@ -7,6 +7,8 @@ from replicasim._program.program import Block, Step
 
 # What a step reads, and what it writes.
 Footprint = tuple[set[Hashable], set[Hashable]]
+# No MPI call passes one that is shared with another role, since that could cause a deadlock.
+_CALL_ORDER = "call order"
 
 
 def dependencies(block: Block, known: dict[Step, Footprint] | None = None) -> list[set[int]]:
@@ -37,6 +39,10 @@ def _footprint(step: Step, known: dict[Step, Footprint]) -> Footprint:
     writes: set[Hashable] = {view.buffer for view in step.outputs}
     if step.op.effect is not None:
         writes.add(step.op.effect)
+    if step.shared:
+        writes.add(_CALL_ORDER)
+    elif step.grouping:
+        reads.add(_CALL_ORDER)
     for block in step.blocks:
         for nested in block:
             footprint = _footprint(nested, known)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from functools import cache
 
+from replicasim._analysis.congruence import join_roles
 from replicasim._analysis.partitions import Partition, Partitions
 from replicasim._analysis.ssa import SsaForm, SsaValue
 from replicasim._ir.grouping import Grouping
@@ -17,11 +18,14 @@ Rule = Callable[[Partition], Partition]
 class Equality:
     """What holds in every run and every iteration. The streams named are taken to be equal.
 
-    Inside a branch, it speaks only of the replicas that take that side.
+    Inside a branch, it speaks only of the replicas that take that side. With roles, it speaks
+    only of a value's `members`.
     """
 
     def __init__(self, program: Program, equal_streams: Collection[str] = ()) -> None:
         self.versions = SsaForm(program)
+        if program.roles:
+            join_roles(self.versions)
         self.partitions = partitions = Partitions(program.replicas)
         self._promises: dict[tuple[Grouping, Grouping | None], Partition] = {}
         self._streams = dict.fromkeys(equal_streams, partitions.everywhere)
@@ -39,6 +43,10 @@ class Equality:
 
     def __getitem__(self, version: SsaValue) -> Partition:
         return self._known[version]
+
+    def holds(self, version: SsaValue, wanted: Partition) -> bool:
+        """Whether a value is equal within each of these sets, on the replicas that have it."""
+        return self._known[version] >= wanted.among(version.members)
 
     def promise(self, slot: VariableSlot) -> Partition:
         """The replicas that are given the same value of a variable, or the same shard of it."""
@@ -60,6 +68,8 @@ class Equality:
 
     def passed_on(self, version: SsaValue, given: Partition) -> Partition:
         """What a version keeps of the equality of one of its inputs."""
+        if version.restricts:
+            return given.among(version.members, others_apart=False)
         rule = self._rule_of.get(version)
         return rule(given) if rule else given
 

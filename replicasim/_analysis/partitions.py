@@ -22,6 +22,10 @@ class Partition:
     _family: Partitions = field(repr=False)
     _meets: dict[Partition, Partition] = field(default_factory=dict, repr=False)
 
+    _restricted: dict[tuple[frozenset[int], bool], Partition] = field(
+        default_factory=dict, repr=False
+    )
+
     @cached_property
     def sets(self) -> list[list[int]]:
         sets: dict[int, list[int]] = {}
@@ -58,6 +62,17 @@ class Partition:
                     seen[sources] = inputs.setdefault(labels, len(inputs))
                 keys[replica] = seen[sources], part
         return self._family.by(keys)
+
+    def among(self, members: frozenset[int] | None, others_apart: bool = True) -> Partition:
+        """The same on `members`. Each other replica is alone, or else they are all one set."""
+        if members is None:
+            return self
+        if (key := (members, others_apart)) not in self._restricted:
+            self._restricted[key] = self._family.by(
+                label if replica in members else -1 - replica * others_apart
+                for replica, label in enumerate(self.labels)
+            )
+        return self._restricted[key]
 
     def first_split(self, other: Partition) -> list[int]:
         """The first of these sets that `other` does not keep together."""

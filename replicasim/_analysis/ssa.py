@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Hashable, Iterable, MutableMapping
 from dataclasses import dataclass, field
 
 from replicasim._program.program import Block, Loop, Program, Step, VariableSlot, walk
@@ -44,6 +44,13 @@ class SsaValue:
     # It joins a step's write to a part of the storage with what was there before, in that order.
     patches: bool = False
     users: list[SsaValue] = field(default_factory=list)
+    # The replicas that have it, in a program with roles, and the loops that it is computed in.
+    members: frozenset[int] | None = None
+    loops: tuple[Step, ...] = ()
+    # For a join, what chooses between its inputs.
+    kind: Hashable = None
+    # It is a join of what its members bring to another role, and says nothing of other replicas.
+    restricts: bool = False
 
     def add_input(self, source: SsaValue) -> None:
         if source is not self:
@@ -57,25 +64,42 @@ class SsaForm:
         # In program order: only a join comes before any of its inputs.
         self.all: list[SsaValue] = []
         self.conditions: dict[Step, SsaValue] = {}
-        self._entries = _separate_entries(program)
         self._constants: dict[Buffer, SsaValue] = {}
+        self._members: frozenset[int] | None = None
+        self._loops: tuple[Step, ...] = ()
         # Memory starts as zeros, and streams at their first slice.
         self.blank = self._new([])
 
-        lasting = self._first_values()
+        # What the host reads of each variable: from each role that holds it, and in all.
+        self.fetched_by_role: defaultdict[str, list[SsaValue]] = defaultdict(list)
+        for part in program.by_role():
+            self._members = frozenset(part.members) if program.roles else None
+            self._add_role(part)
+        self.fetched = {name: values[0] for name, values in self.fetched_by_role.items()}
+
+    def join(self, inputs: list[SsaValue], members: frozenset[int], restricts: bool) -> SsaValue:
+        """A new value that joins those of several roles."""
+        version = self._new(inputs)
+        version.members, version.restricts = members, restricts
+        return version
+
+    def _add_role(self, program: Program) -> None:
+        self._entries = _separate_entries(program)
+        lasting = self._first_values(program)
         streams: State = {slot.name: self.blank for slot in program.inputs}
         # The host may push, run and fetch in any order once it has pushed.
-        before_push = {cell: self._new(values) for cell, values in lasting.items()}
+        before_push = {cell: self._new(values, kind="pushed") for cell, values in lasting.items()}
         pushed = self._block(program.push, {**streams, **before_push})
         idle: State = {cell: self._new([pushed[cell]]) for cell in lasting}
         ran = self._block(program.run, {**streams, **idle})
         fetched = self._block(program.fetch, {**streams, **idle})
         for cell in lasting:
+            idle[cell].kind = "idle", ran[cell] is idle[cell]
             idle[cell].add_input(ran[cell])
             idle[cell].add_input(fetched[cell])
             before_push[cell].add_input(idle[cell])
-        # What the host reads of each variable.
-        self.fetched = {slot.name: self._read(slot.view, fetched) for slot in program.variables}
+        for slot in program.variables:
+            self.fetched_by_role[slot.name].append(self._read(slot.view, fetched))
 
     def _new(
         self,
@@ -83,21 +107,23 @@ class SsaForm:
         step: Step | None = None,
         view: View | None = None,
         reads: tuple[View, ...] = (),
+        kind: Hashable = None,
     ) -> SsaValue:
         version = SsaValue(inputs, step, view, reads)
+        version.members, version.loops, version.kind = self._members, self._loops, kind
         for source in inputs:
             source.users.append(version)
         self.all.append(version)
         return version
 
-    def _first_values(self) -> dict[Cell, list[SsaValue]]:
+    def _first_values(self, program: Program) -> dict[Cell, list[SsaValue]]:
         values: dict[Cell, list[SsaValue]] = {}
-        for slot in self.program.variables:
+        for slot in program.variables:
             first = self._new([])
             first.variable = slot
             for cell in self._cells(slot.view):
                 values.setdefault(cell, []).append(first)
-        written = (view.buffer for step in walk(self.program.steps) for view in step.outputs)
+        written = (view.buffer for step in walk(program.steps) for view in step.outputs)
         persistent = (buffer for buffer in written if buffer.lifetime is Lifetime.PERSISTENT)
         for buffer in dict.fromkeys([*self._entries, *persistent]):
             for cell in self._cells(buffer.whole()):
@@ -117,12 +143,15 @@ class SsaForm:
         buffer = view.buffer
         if buffer.lifetime is Lifetime.CONSTANT:
             if buffer not in self._constants:
-                self._constants[buffer] = self._new([], view=buffer.whole())
+                constant = self._constants[buffer] = self._new([], view=buffer.whole())
+                constant.members, constant.loops = None, ()
             return self._constants[buffer]
         if buffer not in self._entries:
             return state.get(buffer, self.blank)
         versions = [state[cell] for cell in self._cells(view)]
-        return versions[0] if len(versions) == 1 else self._new(versions)
+        if len(versions) == 1:
+            return versions[0]
+        return self._new(versions, kind=tuple(self._entries[buffer]))
 
     def _write(self, view: View, version: SsaValue, state: State) -> None:
         buffer = view.buffer
@@ -140,7 +169,7 @@ class SsaForm:
             if not step.blocks:
                 self._kernel(step, state)
             elif isinstance(step.op, Loop):
-                self._loop(step.blocks[0], step.op.count, state)
+                self._loop(step, step.op.count, state)
             else:
                 self._branch(step, state)
         return state
@@ -154,18 +183,22 @@ class SsaForm:
         if isinstance(op, HostLoad):
             # Replicas that took different branches may be at different slices of a stream.
             inputs.append(state[op.stream])
-            state[op.stream] = self._new([state[op.stream]])
+            state[op.stream] = self._new([state[op.stream]], kind="next slice")
         for view in step.outputs:
             self._write(view, self._new(inputs, step, view, reads), state)
 
-    def _loop(self, body: Block, count: int, state: State) -> None:
+    def _loop(self, step: Step, count: int, state: State) -> None:
+        body, outer = step.blocks[0], self._loops
+        # Only roles need the loops, and a tuple for each of a deep nest would be quadratic.
+        self._loops = (*outer, step) if self._members else ()
         carried = [cell for cell in self._written(body) if cell in state] if count > 1 else []
-        heads = {cell: self._new([state[cell]]) for cell in carried}
+        heads = {cell: self._new([state[cell]], kind="loop") for cell in carried}
         state.update(heads)
         if count:
             self._block(body, state)
         for cell, head in heads.items():
             head.add_input(state[cell])
+        self._loops = outer
 
     def _branch(self, step: Step, state: State) -> None:
         condition = self.conditions[step] = self._read(step.inputs[0], state)

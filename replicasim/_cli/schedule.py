@@ -8,7 +8,7 @@ import click
 from replicasim._cli.flags import replicas_flag
 from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
 from replicasim._reports.schedule import Json
-from replicasim._support.words import byte_size, counted, printable
+from replicasim._support.words import byte_size, counted, printable, replica_list
 
 _HEADER = ("#", "op", "grouping", "bytes", "source", "tensors")
 _BLOCKS = {
@@ -35,16 +35,27 @@ def schedule(subject: Subject, collectives: bool, explain: bool, as_json: bool) 
         echo_json(result)
         return
 
+    replicas, roles = counted(result["replicas"], "replica"), result["roles"]
+    where = f"in the {len(roles)} roles of {replicas}" if roles else f"on each of {replicas}"
     for key, title in _BLOCKS.items():
         if result[key]:
-            click.secho(f"{title}, on each of {counted(result['replicas'], 'replica')}:", bold=True)
+            click.secho(f"{title}, {where}:", bold=True)
             click.echo("\n".join(_table(result[key])) + "\n")
-    for key in ("before_merging", "after_merging"):
-        totals = result[key]
+    for number, role in enumerate(roles):
         click.echo(
-            f"{key.replace('_', ' ').capitalize() + ':':16}{counted(totals['steps'], 'step')}, "
-            f"{counted(totals['mpi_calls'], 'MPI call')}, {byte_size(totals['mpi_bytes'])}"
+            f"Role {number} ({replica_list(role['replicas'])}): "
+            f"{counted(len(role['variables']), 'variable')}, {_totals(role)}"
         )
+    for key in ("before_merging", "after_merging"):
+        title = key.replace("_", " ").capitalize() + ":"
+        click.echo(f"{title:16}{_totals(result[key])}{', at most in one role' if roles else ''}")
+
+
+def _totals(totals: Json) -> str:
+    return (
+        f"{counted(totals['steps'], 'step')}, {counted(totals['mpi_calls'], 'MPI call')}, "
+        f"{byte_size(totals['mpi_bytes'])}"
+    )
 
 
 def _only_collectives(steps: Sequence[Json]) -> list[Json]:

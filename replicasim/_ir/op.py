@@ -201,6 +201,16 @@ class Op:
         return None
 
     @property
+    def rounds(self) -> Sequence[Sequence[tuple[int, int]]] | None:
+        """If only some members take part: the (source, destination) pairs of each call in turn."""
+        return None
+
+    @property
+    def group_settings(self) -> dict[str, Any]:
+        """The attributes that must be the same in the collectives that it meets in other roles."""
+        return {}
+
+    @property
     def reduces_by(self) -> str | None:
         """The name of the reduction, if it reduces over a group's members."""
         return None

@@ -21,7 +21,7 @@ def fold_means(program: Program) -> Program:
 
     changed: dict[Step, Op] = {}
     for step in walk(program.steps):
-        if not step.grouping:
+        if not step.grouping or step.shared:
             continue
         mean = step.outputs[0].buffer
         private = mean.lifetime is Lifetime.TEMPORARY and writes[mean] == len(readers[mean]) == 1

@@ -10,7 +10,7 @@ from replicasim._program.program import Block, Program, Step
 def merge_class(step: Step, options: Options) -> Hashable:
     """What collectives must share to merge, or None for a step that is to be left alone."""
     op = step.op
-    if not (
+    if step.shared or not (
         op.traffic and step.grouping and op.merge_key and op.traffic.kind in options.merge_kinds
     ):
         return None

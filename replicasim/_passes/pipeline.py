@@ -11,6 +11,7 @@ from replicasim._passes.copies import remove_copies
 from replicasim._passes.inline.inliner import inline
 from replicasim._passes.mean_folding import fold_means
 from replicasim._passes.prune import prune
+from replicasim._passes.roles import assign_roles
 from replicasim._passes.sharding import assign_reorders
 from replicasim._program.bundle import Bundle
 from replicasim._program.inlined import Inlined
@@ -23,6 +24,7 @@ class Compiled:
     """A program at the stages that analyses and reports read."""
 
     # Every op and copy, in the order written. Each tensor has a buffer or a view of its own.
+    # If there are roles, each has only the steps that it needs.
     written: Inlined
     # The steps that are left to run, still in the order written, with no addresses.
     unmerged: Program
@@ -35,8 +37,9 @@ def compile_ir(ir: Ir, options: Options) -> Compiled:
         raise RuntimeError("The Ir has no ops. Add some inside `with ir.main_graph:`.")
     with collector_paused():
         written, bundle = assign_reorders(ir, inline(ir, options))
-        unmerged = fold_means(remove_copies(prune(written.program)))
-        return Compiled(written, unmerged, merge_within_memory(unmerged), bundle)
+        written = written._replace(program=assign_roles(written.program))
+        unmerged = written.program.in_each_role(lambda p: fold_means(remove_copies(prune(p))))
+        return Compiled(written, unmerged, unmerged.in_each_role(merge_within_memory), bundle)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from replicasim._ir.cost import Cost
@@ -15,6 +15,7 @@ from replicasim._ir.traffic import Pattern
 from replicasim._program.options import Options
 from replicasim._program.storage import Buffer, View
 from replicasim._support.source import Source
+from replicasim._support.words import replica_list
 from replicasim._tiles import Reorder
 
 Block = tuple["Step", ...]
@@ -33,6 +34,18 @@ class Branch(Op):
     name = "conditional"
 
 
+class RoleSteps(Op):
+    """Runs its step's one block on the members of one of the program's roles."""
+
+    number: int
+    members: tuple[int, ...]
+    name = "role"
+
+    @property
+    def label(self) -> str:
+        return f"role {self.number} ({replica_list(self.members)})"
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Step:
     """An op that reads `inputs` and writes `outputs`. An in-place op has a view in both."""
@@ -48,6 +61,8 @@ class Step:
     bucket: int = 0
     # A collective's MPI buffer, when some of its operands are placed inside it.
     staging: View | None = None
+    # Another role takes part in its MPI calls, so it keeps its place among them, and its form.
+    shared: bool = False
     # What runs in its place once it is lowered; None if its own op does.
     parts: Block | None = None
 
@@ -82,6 +97,15 @@ class Step:
         """The grouping over which the step itself calls MPI, if it does."""
         grouping = self.op.over
         return grouping if grouping and grouping.size > 1 and self.op.traffic else None
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether all it does is copy one whole buffer to another."""
+        op = self.op
+        if not (op.elementwise and op.moves_data and len(self.inputs) == len(self.outputs) == 1):
+            return False
+        (x,), (out,) = self.inputs, self.outputs
+        return op.effect is None and x.is_whole and out.is_whole and x.spec == out.spec
 
     def with_blocks(self, change: Callable[[Block], Iterable[Step]]) -> Step:
         if not self.blocks:
@@ -152,9 +176,34 @@ class Memory:
     temporary_bytes: int = 0
     scratch_bytes: int = 0
 
+    @property
+    def nbytes(self) -> int:
+        return self.persistent_bytes + self.temporary_bytes + self.scratch_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Role:
+    """Replicas that run the same steps, such as a pipeline stage."""
+
+    members: tuple[int, ...]
+    # The line that sets them apart from the others.
+    source: Source
+    # The positions, among the program's variables, of those that they hold.
+    variables: tuple[int, ...] = ()
+    # The effects of their ops, which tell the streams that they use.
+    effects: frozenset[Hashable] = frozenset()
+    memory: Memory = field(default_factory=Memory)
+    # If passes have settled an option for this role, such as the bound on merging's memory.
+    options: Options | None = None
+
+    def uses(self, stream: str) -> bool:
+        return ("stream", stream) in self.effects
+
 
 @dataclass(frozen=True)
 class Program:
+    """With `roles`, each block is a row of `RoleSteps`, and `memory` is the fullest role's."""
+
     replicas: int
     host_transfers: int
     options: Options
@@ -166,6 +215,10 @@ class Program:
     inputs: tuple[StreamSlot, ...]
     outputs: tuple[StreamSlot, ...]
     memory: Memory = field(default_factory=Memory)
+    # Empty if all replicas run the same steps.
+    roles: tuple[Role, ...] = ()
+    # The role whose part of a larger program this is.
+    role: Role | None = None
 
     def __getstate__(self) -> tuple[list[Step], dict[str, object]]:
         # Pickle recurses, but not into a step that it has met, so the innermost steps go first.
@@ -183,8 +236,76 @@ class Program:
         return self.push + self.run + self.fetch
 
     def with_blocks(self, change: Callable[[Block], Iterable[Step]]) -> Program:
-        push, run, fetch = (tuple(change(block)) for block in (self.push, self.run, self.fetch))
+        """The program with each block replaced; if it has roles, each block of each role."""
+        push, run, fetch = (
+            tuple((step.with_blocks(change) for step in block) if self.roles else change(block))
+            for block in (self.push, self.run, self.fetch)
+        )
         return replace(self, push=push, run=run, fetch=fetch)
+
+    @property
+    def members(self) -> Sequence[int]:
+        """The replicas that run it."""
+        return self.role.members if self.role else range(self.replicas)
+
+    def by_role(self) -> list[Program]:
+        """Each role's steps, variables, streams and memory, as a program without roles."""
+        push, run, fetch = (
+            {step.op.number: step.blocks[0] for step in block if isinstance(step.op, RoleSteps)}
+            for block in (self.push, self.run, self.fetch)
+        )
+        return [
+            replace(
+                self,
+                push=push.get(number, ()),
+                run=run.get(number, ()),
+                fetch=fetch.get(number, ()),
+                variables=tuple(self.variables[position] for position in role.variables),
+                inputs=tuple(s for s in self.inputs if role.uses(s.name)),
+                outputs=tuple(s for s in self.outputs if role.uses(s.name)),
+                memory=role.memory,
+                options=role.options or self.options,
+                roles=(),
+                role=role,
+            )
+            for number, role in enumerate(self.roles)
+        ] or [self]
+
+    def with_roles(self, roles: Sequence[Role], parts: Sequence[Program]) -> Program:
+        """The program in which each role has the steps and the memory of one of these parts."""
+        pairs = list(zip(roles, parts, strict=True))
+        push, run, fetch = (
+            tuple(
+                Step(RoleSteps(number, role.members), (), (), role.source, (getattr(part, name),))
+                for number, (role, part) in enumerate(pairs)
+                if getattr(part, name)
+            )
+            for name in ("push", "run", "fetch")
+        )
+        memories = (part.memory for part in parts)
+        return replace(
+            self,
+            push=push,
+            run=run,
+            fetch=fetch,
+            memory=max(memories, key=lambda m: m.nbytes),
+            roles=tuple(replace(role, memory=p.memory, options=p.options) for role, p in pairs),
+        )
+
+    def in_each_role(self, change: Callable[[Program], Program]) -> Program:
+        """The program after a pass that knows nothing of roles."""
+        parts = [change(part) for part in self.by_role()]
+        return self.with_roles(self.roles, parts) if self.roles else parts[0]
+
+    def replicas_holding(self) -> list[Sequence[int]]:
+        """For each variable, the replicas that have it, in rising order."""
+        if not self.roles:
+            return [range(self.replicas)] * len(self.variables)
+        holders: list[list[int]] = [[] for _ in self.variables]
+        for role in self.roles:
+            for position in role.variables:
+                holders[position] += role.members
+        return [sorted(replicas) for replicas in holders]
 
     def with_steps(self, change: Callable[[Step], Step | None]) -> Program:
         """The program with each step, at any depth and in order, replaced, or dropped for None."""

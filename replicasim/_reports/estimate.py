@@ -14,13 +14,30 @@ def estimate(compiled: Compiled, machine: Machine = DEFAULT) -> Json:
     """One of the `estimates` of `replicasim estimate`: for one run, on one replica."""
     replicas = compiled.program.replicas
     with collector_paused():
+        parts = compiled.program.by_role()
+        roles = [_figures(part, machine) for part in parts]
+        unmerged = [_figures(finish(part), machine) for part in compiled.unmerged.by_role()]
         return {
             "replicas": replicas,
             "nodes": -(-replicas // machine.node.replicas),
             "extrapolated": replicas > machine.measured_replicas,
-            **_figures(compiled.program, machine),
-            "unmerged": _figures(finish(compiled.unmerged), machine),
+            **_overall(roles),
+            "unmerged": _overall(unmerged),
+            "roles": [
+                {"replicas": list(part.members), **figures}
+                for part, figures in zip(parts, roles, strict=True)
+                if part.role
+            ],
         }
+
+
+def _overall(roles: list[Json]) -> Json:
+    """The times of the slowest role, and of the other figures the largest."""
+    slowest = max(roles, key=lambda figures: figures["step_seconds"])
+    return {
+        key: value if key.endswith("_seconds") else max(figures[key] for figures in roles)
+        for key, value in slowest.items()
+    }
 
 
 def _figures(program: Program, machine: Machine) -> Json:
@@ -57,4 +74,5 @@ def assumptions(machine: Machine = DEFAULT) -> list[str]:
         f"{between.latency_seconds * 1e6:,.1f} us.",
         "Collectives use recursive halving and doubling, on a network without congestion.",
         "Nothing overlaps, no core lags, and a branch takes its costlier side.",
+        "With roles, the time is the slowest one's, without its waits for the others.",
     ]

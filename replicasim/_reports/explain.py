@@ -14,7 +14,6 @@ def explain(program: Program) -> dict[Step, str]:
 
     That is the nearest one that matches it, if any does.
     """
-    options = program.options
     reasons: dict[Step, str] = {}
     blocks = (program.push, program.run, program.fetch)
     numbers = {step: number for block in blocks for number, step in enumerate(walk(block))}
@@ -23,13 +22,13 @@ def explain(program: Program) -> dict[Step, str]:
         # A line alone would not do: one line in a Python loop makes many steps.
         return f"at {step.source} (step {numbers[step]})"
 
-    def visit(block: Block, latest: list[Step]) -> None:
+    def visit(block: Block, latest: list[Step], options: Options) -> None:
         before = dependencies(block)
         positions: dict[Step, int] = {}
         by_traits: dict[Hashable, Step] = {}
         for position, step in enumerate(block):
             for nested in step.blocks:
-                visit(nested, latest)
+                visit(nested, latest, options)
             if not step.grouping:
                 continue
             traits = tuple(_traits(step).values())
@@ -46,8 +45,9 @@ def explain(program: Program) -> dict[Step, str]:
             positions[step], by_traits[traits] = position, step
             latest.append(step)
 
-    for block in blocks:
-        visit(block, [])
+    for part in program.by_role():
+        for block in (part.push, part.run, part.fetch):
+            visit(block, [], part.options)
     return reasons
 
 
@@ -75,6 +75,8 @@ def _mismatch(step: Step, other: Step, options: Options) -> str | None:
         return "merging is off"
     if own["kind"] not in options.merge_kinds:
         return f"{own['kind']} is not among the merge kinds"
+    if step.shared or other.shared:
+        return "a call that another role shares is never merged"
     if any(merge_class(_members(call)[0], options) is None for call in (step, other)):
         return "merge_only leaves one of them out"
     if _members(step)[0].op.merge_key != _members(other)[0].op.merge_key:
@@ -96,6 +98,8 @@ def _obstacle(
         if earlier in before[position]:
             step = block[position]
             through = f", through {step.op.label} {place(step)}" if position != later else ""
+            if step.shared:
+                return f"{step.op.label} {place(step)}, which another role shares, is between them"
             return f"it depends on that one{through}"
         found = [p for p in before[position] if p > earlier and p not in seen]
         seen.update(found)

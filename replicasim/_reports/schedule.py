@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from replicasim._ir.grouping import Grouping
 from replicasim._passes.lower import lower
 from replicasim._passes.pipeline import Compiled
-from replicasim._program.program import Block, Branch, Loop, Program, Step
+from replicasim._program.program import Block, Branch, Loop, Program, RoleSteps, Step
 from replicasim._program.storage import View
 from replicasim._reports.explain import explain
 
@@ -14,7 +14,10 @@ Json = dict[str, Any]
 
 
 class Totals(NamedTuple):
-    """For one run on one replica. A branch counts as the costlier of its two sides."""
+    """For one run on one replica. A branch counts as the costlier of its two sides.
+
+    With roles, each figure is the largest of any role.
+    """
 
     steps: int = 0
     mpi_calls: int = 0
@@ -22,6 +25,9 @@ class Totals(NamedTuple):
 
 
 def totals(program: Program, block: Block) -> Totals:
+    if block and isinstance(block[0].op, RoleSteps):
+        roles = [totals(program, step.blocks[0]) for step in block]
+        return Totals(*map(max, zip(*roles, strict=True)))
     steps = calls = nbytes = 0
     for step in block:
         own = step.mpi_calls
@@ -54,6 +60,15 @@ def schedule(compiled: Compiled, explained: bool = False) -> Json:
         "steps": numbered(program.run),
         "push_steps": numbered(program.push),
         "fetch_steps": numbered(program.fetch),
+        "roles": [
+            {
+                "replicas": list(part.members),
+                "variables": [slot.name for slot in part.variables],
+                **totals(part, part.run)._asdict(),
+            }
+            for part in program.by_role()
+            if part.role
+        ],
     }
 
 
@@ -80,6 +95,8 @@ def describe_steps(
             yield from describe_steps(program, step.blocks[0], reasons, depth + 1, inside)
         else:
             yield entry
+        if isinstance(step.op, RoleSteps):
+            yield from describe_steps(program, step.blocks[0], reasons, depth + 1, times)
         if isinstance(step.op, Branch):
             for side, inner in zip(("then", "else"), step.blocks, strict=True):
                 yield from describe_steps(program, inner, reasons, depth + 1, times, side)

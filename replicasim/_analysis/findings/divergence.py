@@ -53,7 +53,7 @@ class _Search:
         self._splits: dict[tuple[Partition, Partition], str] = {}
 
     def _trail(self, version: SsaValue, wanted: Partition) -> Trail | None:
-        if self.equality[version] >= wanted:
+        if self.equality.holds(version, wanted):
             return None
         if wanted not in self.trails:
             self.trails[wanted] = trails_to_differences(self.equality, wanted)
@@ -71,6 +71,7 @@ class _Search:
         return trail.start
 
     def _where(self, trail: Trail, wanted: Partition) -> str:
+        wanted = wanted.among(trail.version.members)
         key = wanted, self.equality[trail.version]
         if key not in self._splits:
             self._splits[key] = some_replicas(wanted.first_split(key[1]))
@@ -79,7 +80,7 @@ class _Search:
     def variables(self) -> Iterator[_Fault]:
         exempt = local_accumulators(self.versions.program)
         for slot in self.versions.program.variables:
-            if slot.all_replicas or slot.name in exempt:
+            if slot.all_replicas or slot.name in exempt or slot.name not in self.versions.fetched:
                 continue
             wanted = self.equality.promise(slot)
             if trail := self._trail(self.versions.fetched[slot.name], wanted):
@@ -189,6 +190,9 @@ def _causes(
 def _explanation(fault: _Fault, search: _Search) -> Iterator[str]:
     start = search.start_of(fault)
     survived = fault.trail.survived.step if fault.trail.survived else None
+    if not (start.step or start.variable):
+        yield from _between_roles(start)
+        return
     origin, cure = _origin(start, search.equality)
     if survived and survived.op.over:
         yield (
@@ -221,6 +225,25 @@ def _explanation(fault: _Fault, search: _Search) -> Iterator[str]:
         yield fault.remedy
     if advice := cure or fault.alternative:
         yield advice
+
+
+def _between_roles(meeting: SsaValue) -> Iterator[str]:
+    ways = (
+        f"{_last_line(part)} on {some_replicas(sorted(part.members or ()))}"
+        for part in meeting.inputs[:2]
+    )
+    yield f"Roles come by it in different ways: it is {', and '.join(ways)}."
+    yield "All-reduce what they compute it from, then apply the same ops to the result in each."
+
+
+def _last_line(version: SsaValue) -> str:
+    pending, seen = [version], {version}
+    for version in pending:
+        if version.step:
+            return f"computed at {version.step.source}"
+        pending += (earlier := [x for x in version.inputs if x not in seen])
+        seen.update(earlier)
+    return "left as it is"
 
 
 def _is_setting(start: SsaValue) -> bool:

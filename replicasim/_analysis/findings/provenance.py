@@ -35,15 +35,21 @@ class Trail:
 
 def trails_to_differences(equality: Equality, wanted: Partition) -> dict[SsaValue, Trail]:
     """A trail for each version that may differ inside a set of `wanted`, after those it extends."""
-    differing = [v for v in equality.versions.all if not equality[v] >= wanted]
+    differing = [v for v in equality.versions.all if not equality.holds(v, wanted)]
     unreached = set(differing)
     # A scatter or slice makes members differ by design, so it is blamed only if nothing else is.
-    sources = [v for v in differing if not v.reads and not equality.at_best(v) >= wanted]
-    makers = [
-        v for v in differing if not equality.at_best(v) & equality.passed_on(v, wanted) >= wanted
-    ]
+    sources, makers = [], []
+    for v in differing:
+        best, own = equality.at_best(v), wanted.among(v.members)
+        if not v.reads and not best >= own:
+            sources.append(v)
+        if not best & equality.passed_on(v, wanted) >= own:
+            makers.append(v)
+    # What is left starts where roles meet: at a call that they share, or else at a variable.
+    calls = [v for v in differing if v.step and v.step.grouping]
+    meetings = [v for v in differing if v.inputs and v.inputs[0].restricts]
     trails: dict[SsaValue, Trail] = {}
-    for starts in (sources, makers):
+    for starts in (sources, makers, calls, meetings):
         queue = deque(Trail(v, None, v, 0, None) for v in starts if v in unreached)
         unreached.difference_update(starts)
         while queue:

@@ -16,7 +16,7 @@ def redundant_collectives(equality: Equality) -> Iterator[Finding]:
     for version in equality.versions.all:
         if (step := version.step) and step.op.all_reduces and step.grouping:
             key = step.inputs[0].name, step.source
-            if equality[version.inputs[0]] >= equality.partitions.of(step.grouping):
+            if equality.holds(version.inputs[0], equality.partitions.of(step.grouping)):
                 redundant[key] = step.op
             else:
                 needed.add(key)

@@ -64,20 +64,21 @@ class Replica:
         mark_limit: int | None = None,
     ) -> None:
         """With a `mark_limit`, its runs are timed."""
-        self.program, self.index = program, index
+        self.program = own = next(part for part in program.by_role() if index in part.members)
+        self.index = index
         self.executor = Executor()
         self._recorder = None if mark_limit is None else Recorder(program, mark_limit)
         self._groups = groups
-        persistent = aligned_bytes(program.memory.persistent_bytes)
+        persistent = aligned_bytes(own.memory.persistent_bytes)
         self._memory = {
             Lifetime.PERSISTENT: persistent,
             Lifetime.REMOTE: persistent,
-            Lifetime.TEMPORARY: aligned_bytes(program.memory.temporary_bytes),
-            Lifetime.SCRATCH: aligned_bytes(program.memory.scratch_bytes),
+            Lifetime.TEMPORARY: aligned_bytes(own.memory.temporary_bytes),
+            Lifetime.SCRATCH: aligned_bytes(own.memory.scratch_bytes),
         }
         self._arrays: dict[View, Array] = {}
         # What the kernels' costs declare, then room for what they leave out, such as scalars.
-        self._scratch = [aligned_bytes(kernel_scratch(program.steps) + 4096), aligned_bytes(0)]
+        self._scratch = [aligned_bytes(kernel_scratch(own.steps) + 4096), aligned_bytes(0)]
         self._scratch_used = [0, 0]
         self._printed: list[str] = []
 
@@ -87,11 +88,12 @@ class Replica:
         self._streams = inbox.views(self.inbox[None]) | outbox.views(self.outbox[None])
         self._transfers: dict[str, int] = {}
 
-        self._variables = [self._array(slot.view) for slot in program.variables]
+        held = own.role.variables if own.role else range(len(own.variables))
+        self._variables = {p: self._array(program.variables[p].view) for p in held}
         self._blocks = {
-            "push": self._bind_block(program.push),
-            "run": self._bind_block(program.run),
-            "fetch": self._bind_block(program.fetch),
+            "push": self._bind_block(own.push),
+            "run": self._bind_block(own.run),
+            "fetch": self._bind_block(own.fetch),
         }
         self._arrays.clear()
 
@@ -131,8 +133,8 @@ class Replica:
     def read(self, positions: Iterable[int]) -> dict[int, Array]:
         return {position: self._variables[position] for position in positions}
 
-    def checksums(self) -> list[int]:
-        return [_checksum(array) for array in self._variables]
+    def checksums(self) -> dict[int, int]:
+        return {position: _checksum(array) for position, array in self._variables.items()}
 
     def clock(self) -> int:
         return time.perf_counter_ns()

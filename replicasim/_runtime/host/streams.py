@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from replicasim._ir.grouping import Grouping
 from replicasim._ir.host_data import to_numpy
 from replicasim._ir.ir import Ir
 from replicasim._ir.streams import Stream
@@ -102,13 +103,22 @@ def _converted(array: Array, stream: Stream, downcast: bool) -> Array:
     )
 
 
+def _loading_groups(program: Program, stream: str, grouping: Grouping) -> list[list[int]]:
+    """The groups, without the replicas whose role never loads the stream."""
+    idle = {r for role in program.roles if not role.uses(stream) for r in role.members}
+    groups = ([replica for replica in group if replica not in idle] for group in grouping.groups)
+    return [group for group in groups if group]
+
+
 class HostStaging:
     """The host's copies of the staging buffers, with a row for each replica that it feeds."""
 
     def __init__(self, streams: HostStreams, program: Program) -> None:
         self._streams = streams
         self._declared_equal = [
-            (slot.name, slot.equal_within) for slot in program.inputs if slot.equal_within
+            (slot.name, slot.equal_within, _loading_groups(program, slot.name, slot.equal_within))
+            for slot in program.inputs
+            if slot.equal_within
         ]
         inbox = StreamStaging(program.inputs, program.host_transfers)
         outbox = StreamStaging(program.outputs, program.host_transfers)
@@ -124,14 +134,14 @@ class HostStaging:
         """Each row's bytes, for the streams that are declared equal within groups."""
         return {
             name: [row.tobytes() for row in self._views[name].swapaxes(0, 1)]
-            for name, _ in self._declared_equal
+            for name, *_ in self._declared_equal
         }
 
     def check_equal(self, inputs: Mapping[str, Sequence[bytes]]) -> None:
         """Check those streams, given every replica's bytes or a digest of them."""
-        for name, grouping in self._declared_equal:
+        for name, grouping, groups in self._declared_equal:
             data = inputs[name]
-            for first, *others in grouping.groups:
+            for first, *others in groups:
                 if differing := [r for r in others if data[r] != data[first]]:
                     raise ValueError(
                         f"Stream '{name}' is declared equal within its groups ({grouping}), but "

@@ -32,6 +32,7 @@ class HostVariables:
         by_name = {variable.name: variable for variable in ir.main_graph.variables}
         self._variables = [by_name[slot.name] for slot in self._slots]
         self._positions = {variable: index for index, variable in enumerate(self._variables)}
+        self._holders = program.replicas_holding()
         self._may_differ = local_accumulators(program) if program.options.verify else set()
 
     @property
@@ -45,9 +46,12 @@ class HostVariables:
 
     def push(self, command: Command, variables: Iterable[Variable] | None = None) -> None:
         for batch in self._batches(self._variables if variables is None else variables):
-            values = {position: self._scattered(position) for position in batch}
-            rows = [[{p: parts[r] for p, parts in values.items()}] for r in range(self._replicas)]
-            command("write", rows)
+            values: list[dict[int, Array]] = [{} for _ in range(self._replicas)]
+            for position in batch:
+                parts = self._scattered(position)
+                for replica in self._holders[position]:
+                    values[replica][position] = parts[replica]
+            command("write", [[own] for own in values])
             for position in batch:
                 self._variables[position]._replica_data = None
 
@@ -56,21 +60,21 @@ class HostVariables:
             wanted: list[list[int]] = [[] for _ in range(self._replicas)]
             for position in batch:
                 slot = self._slots[position]
-                for holder in {h for r in self._read_from(slot) for h in slot.holders(r)}:
+                for holder in {h for r in self._read_from(position) for h in slot.holders(r)}:
                     wanted[holder].append(position)
             replies = command("read", [[positions] for positions in wanted])
             for position in batch:
                 self._store(position, replies)
 
-    def verify(self, checksums: Sequence[Sequence[int]], run: int) -> None:
+    def verify(self, checksums: Sequence[Mapping[int, int]], run: int) -> None:
         """Raise for the first variable that differs between replicas that should agree on it."""
         for position, slot in enumerate(self._slots):
             if slot.all_replicas or slot.name in self._may_differ:
                 continue
             peers: defaultdict[tuple[int, int], dict[int, list[int]]] = defaultdict(dict)
-            for replica, sums in enumerate(checksums):
+            for replica in self._holders[position]:
                 values = peers[slot.grouping.group_of(replica), slot.shard_of(replica)]
-                values.setdefault(sums[position], []).append(replica)
+                values.setdefault(checksums[replica][position], []).append(replica)
             for values in peers.values():
                 if len(values) > 1:
                     sides = " | ".join(map(replica_list, values.values()))
@@ -99,8 +103,14 @@ class HostVariables:
         parts = [slot.reorder.rearrange(row) if slot.reorder else row[None] for row in rows]
         return [parts[slot.grouping.group_of(r)][slot.shard_of(r)] for r in range(self._replicas)]
 
-    def _read_from(self, slot: VariableSlot) -> Sequence[int]:
-        return range(self._replicas) if slot.all_replicas else [g[0] for g in slot.grouping.groups]
+    def _read_from(self, position: int) -> Iterable[int]:
+        every = self._slots[position].all_replicas
+        return self._holders[position] if every else self._first_holders(position).values()
+
+    def _first_holders(self, position: int) -> dict[int, int]:
+        """For each of a variable's groups in which some replica holds it, the first that does."""
+        grouping = self._slots[position].grouping
+        return {grouping.group_of(r): r for r in reversed(self._holders[position])}
 
     def _store(self, position: int, replies: Sequence[dict[int, Array]]) -> None:
         variable, slot = self._variables[position], self._slots[position]
@@ -114,10 +124,15 @@ class HostVariables:
             ]
             return slot.reorder.undo(np.stack(shards)).reshape(slot.spec.shape)
 
-        for row, group in zip(_group_rows(variable, slot), slot.grouping.groups, strict=True):
-            row[...] = value_on(group[0]).reshape(-1)
+        rows = _group_rows(variable, slot)
+        for group, replica in self._first_holders(position).items():
+            rows[group] = value_on(replica).reshape(-1)
         if slot.all_replicas and slot.grouping.size > 1:
-            variable._replica_data = np.stack([value_on(r) for r in range(self._replicas)])
+            # A replica that does not hold it is given its group's value.
+            data = rows[list(slot.grouping.assignment)].reshape(self._replicas, *slot.spec.shape)
+            for replica in self._holders[position]:
+                data[replica] = value_on(replica)
+            variable._replica_data = data
         if isinstance(variable._data, np.memmap):
             variable._data.flush()
 

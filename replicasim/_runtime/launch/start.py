@@ -49,7 +49,8 @@ def controller_for(program: Program) -> Controller:
     staging = [
         StreamStaging(slots, program.host_transfers) for slots in (program.inputs, program.outputs)
     ]
-    memory = program.memory.persistent_bytes + program.memory.temporary_bytes
+    in_all = sum(len(part.members) * part.memory.nbytes for part in program.by_role())
+    memory = in_all // program.replicas
     _check_memory(program.replicas, memory + 2 * sum(buffer.nbytes for buffer in staging))
     return _pool_for(program.replicas)
 

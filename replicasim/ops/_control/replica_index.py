@@ -39,11 +39,6 @@ def replica_index(group: ReplicaGrouping | None = None) -> Tensor:
 
 
 def may_depend_on_index(t: Tensor) -> bool:
-    """False if its own graph shows that no `replica_index` leads to a tensor."""
-    sources = {t}
-    for node in reversed(t._graph._nodes):
-        if not sources.isdisjoint(node.outputs):
-            if isinstance(node.op, ReplicaIndex) or node.op.graphs:
-                return True
-            sources.update(node.inputs)
-    return not sources.isdisjoint(t._graph._inputs)
+    """False if its graph has no `replica_index`, and no input or call that could bring one."""
+    ops = (node.op for node in t._graph._nodes)
+    return bool(t._graph._inputs) or any(isinstance(op, ReplicaIndex) or op.graphs for op in ops)

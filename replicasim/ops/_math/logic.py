@@ -1,6 +1,7 @@
 """Comparisons, logic and selection."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from replicasim._ir.node import apply, check_tensor_ipu_and_tile_set, check_tens
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
+from replicasim._ir.variables import constant
 from replicasim._kernels.blocked import bind_masked, bits, into
 from replicasim._support.arrays import Array, Call
 from replicasim.ops._math.elementwise import (
@@ -124,9 +126,11 @@ def masked(t: Tensor, keep: Tensor) -> Tensor:
     return apply(Masked(), t=t, keep=keep)
 
 
-def equal(lhs: Tensor, rhs: Tensor) -> Tensor:
-    """The bools `lhs == rhs`, with broadcasting."""
-    return apply(Equal(), lhs=lhs, rhs=rhs)
+def equal(lhs: Tensor, rhs: Tensor | int) -> Tensor:
+    """The bools `lhs == rhs`, with broadcasting. For integers, `rhs` may be a Python int."""
+    if isinstance(rhs, int) and isinstance(lhs, Tensor) and lhs.dtype.as_numpy().kind in "iu":
+        rhs = constant(rhs, lhs.dtype)
+    return apply(Equal(), lhs=lhs, rhs=cast(Tensor, rhs))
 
 
 def greater(input: Tensor, other: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from dataclasses import fields
 from numbers import Integral
 from typing import Any, ClassVar
 
@@ -92,6 +93,12 @@ class Collective(Grouped):
     @property
     def traffic(self) -> Traffic:
         return Traffic(self.kind, self.pattern)
+
+    @property
+    def group_settings(self) -> dict[str, Any]:
+        # These concern only the member itself, or the gradient.
+        own = ("pairs", "spans_ir", "sums_gradients", "output_shape")
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in own}
 
     @property
     def keeps_positions(self) -> bool:

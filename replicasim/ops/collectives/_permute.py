@@ -51,7 +51,7 @@ class Permute(Collective):
         return {destination: source for source, destination in self.pairs}
 
     @property
-    def _rounds(self) -> list[Pairs]:
+    def rounds(self) -> list[Pairs]:
         """One MPI call sends to one member, so a source with several takes a round for each."""
         sent: Counter[int] = Counter()
         rounds: dict[int, list[tuple[int, int]]] = {}
@@ -67,7 +67,7 @@ class Permute(Collective):
     def exchange(
         self, lowering: Lowering, received: Operand, sent: Operand, members: Sequence[Member]
     ) -> None:
-        for pairs in self._rounds:
+        for pairs in self.rounds:
             message = SendReceive("Sendrecv", self.pattern, self.grouping, pairs=pairs)
             message.send(lowering, received, sent)
         if len(self.pairs) < self.grouping.size:
@@ -77,7 +77,7 @@ class Permute(Collective):
         return Share((self._sources[position],) if position in self._sources else ())
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
-        backward = (tuple(sorted((d, s) for s, d in pairs)) for pairs in self._rounds or [()])
+        backward = (tuple(sorted((d, s) for s, d in pairs)) for pairs in self.rounds or [()])
         return reduce(add, (apply(Permute(self.grouping, pairs), g=g) for pairs in backward))
 
 

@@ -1,0 +1,135 @@
+"""`check` across roles."""
+
+import numpy as np
+import pytest
+
+import replicasim as rs
+from replicasim import ops
+from replicasim.errors import RunError
+from replicasim.ops.collectives import replicated_all_reduce, replicated_permute
+from tests.passes.programs import load, weight
+from tests.pipelines import Pipeline, on, repeated
+
+pytestmark = pytest.mark.timeout(120)
+
+
+def flagged(ir):
+    return sorted(finding.tensor for finding in rs.check(ir) if finding.is_fault)
+
+
+@pytest.mark.parametrize("logs", [False, True])
+def test_a_pipeline_with_data_and_tensor_parallelism_is_clean(logs):
+    model = Pipeline(4, 6, dp=2, tp=2)
+    if logs:
+        with model.ir.main_graph:
+            on(0, lambda: ops.print_tensor(rs.constant(1.0)))
+    assert rs.check(model.ir) == []
+
+
+def test_a_missing_reduction_is_found_in_each_stage():
+    findings = rs.check(Pipeline(2, 3, dp=2, tp=2, without="dp").ir)
+    assert sorted(finding.tensor for finding in findings) == ["down0", "down1", "up0", "up1"]
+    assert "starts at stream 'x'" in findings[0].message
+    assert any("'up1' should be equal on replicas 4, 6" in f.message for f in findings)
+
+
+@pytest.mark.parametrize("kept", [0, 1])
+def test_what_is_received_is_as_equal_as_what_was_sent(kept):
+    ir = rs.Ir(4)
+    with ir.main_graph:
+        stages, inside = ir.replica_grouping(stride=2), ir.replica_grouping(group_size=2)
+
+        def send():
+            x = load()
+            for t in (replicated_all_reduce(x, group=inside), x):
+                replicated_permute(t, [(0, 1)], stages)
+
+        def receive(w):
+            w += [replicated_permute(w, [(0, 1)], stages) for _ in range(2)][kept]
+
+        on(0, lambda: repeated(5, send), group=stages)
+        on(1, lambda w: repeated(5, receive, w), weight(), group=stages)
+    assert flagged(ir) == ["w"] * kept
+
+
+def descend(w, m, g):
+    ops.scaled_add_(m, g, a=0.9)
+    w += m * -0.1
+
+
+def tied(first, last):
+    """Four stages, of which the outer two hold one weight and its momentum."""
+    ir = rs.Ir(4)
+    with ir.main_graph:
+        ends = ir.replica_grouping_from_assignments([0, 1, 1, 0])
+        state = weight("w"), weight("m")
+
+        def stage(update):
+            def body(w, m):
+                own = load() * w
+                update(w, m, replicated_all_reduce(own, group=ends), own)
+
+            return body
+
+        on(0, stage(first), *state)
+        on(3, stage(last), *state)
+    return ir
+
+
+def right(w, m, g, own):
+    descend(w, m, g)
+
+
+def twice(w, m, g, own):
+    repeated(2, descend, w, m, g)
+
+
+def in_one_loop(w, m, g, own):
+    repeated(2, lambda w, m, g: (ops.add_(m, g), ops.add_(w, m)), w, m, g)
+
+
+def in_two_loops(w, m, g, own):
+    repeated(2, ops.add_, m, g)
+    repeated(2, ops.add_, w, m)
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "expected"),
+    [
+        (right, right, []),
+        (twice, twice, []),
+        (right, lambda w, m, g, own: descend(w, m, own), ["m", "w"]),
+        (right, lambda w, m, g, own: descend(w, m, g * 2), ["m", "w"]),
+        (right, lambda w, m, g, own: ops.scaled_add_(m, g, a=0.9), ["w"]),
+        (twice, lambda w, m, g, own: repeated(3, descend, w, m, g), ["m", "w"]),
+        (in_one_loop, in_two_loops, ["w"]),
+    ],
+)
+def test_a_weight_in_two_roles_is_flagged_just_if_a_run_parts_it(first, last, expected):
+    ir = tied(first, last)
+    assert flagged(ir) == expected
+    with rs.Session(ir, options={"verify": True}) as session:
+        rng = np.random.default_rng(0)
+        data = {s: rng.random((4, 4), np.float32) for s in session.expected_inputs()}
+        if expected:
+            with pytest.raises(RunError, match=r"replica 0 \| replica 3"):
+                session.run(data)
+        else:
+            session.run(data)
+
+
+def test_the_finding_says_how_each_role_comes_by_the_weight():
+    (finding,) = rs.check(tied(right, lambda w, m, g, own: ops.scaled_add_(m, g, a=0.9)))
+    assert "should be equal on replicas 0, 3" in finding.message
+    assert "on replica 0, and left as it is on replica 3" in finding.message
+
+
+@pytest.mark.parametrize("reduced", [False, True])
+def test_common_code_after_a_branch(reduced):
+    ir = rs.Ir(4)
+    with ir.main_graph:
+        w = weight()
+        sides = [ir.create_graph(f, w) for f in (lambda w: w * 2, lambda w: w * 3)]
+        (g,) = ops.conditional(ops.equal(ops.replica_index(), 0), *sides, [w], [w])
+        w += replicated_all_reduce(g) if reduced else g
+    assert [finding.tensor for finding in rs.check(ir)] == ([] if reduced else ["w"])
