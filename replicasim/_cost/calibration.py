@@ -5,11 +5,12 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 from random import Random
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from replicasim._cost import probes
 from replicasim._cost.machine import DEFAULT, Link, Machine
@@ -130,7 +131,7 @@ def fit(start: Machine, measurements: Sequence[Measurement]) -> Machine:
     """The prices under which the model's relative errors are least, with outliers discounted."""
     from scipy.optimize import least_squares
 
-    sections = {name: part for name, part in asdict(start).items() if isinstance(part, dict)}
+    sections = {name: part for name, part in start.as_json().items() if isinstance(part, dict)}
     prices = [(s, n) for s, part in sections.items() for n in part if isinstance(part[n], float)]
 
     def scaled(logarithms: Array, digits: int = 17) -> Machine:

@@ -1,69 +1,74 @@
 """A description of a machine, and the JSON file that stores one."""
 
 import json
-import math
 import os
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields, is_dataclass
+import re
+from collections import Counter
 from difflib import get_close_matches
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
 
 VERSION = 1
 _MOST_FILE_BYTES = 2**20
-# Far beyond any hardware, and near enough to 1 that no estimate overflows.
-_LARGEST = 1e30
+
+# The outer limits are far beyond any hardware, and near enough to 1 that no estimate overflows.
+Count = Annotated[int, Meta(ge=1, le=10**18, description="a whole number from 1 to 1e18")]
+Tally = Annotated[int, Meta(ge=0, le=10**18, description="a whole number from 0 to 1e18")]
+Amount = Annotated[float, Meta(ge=0, le=1e30, description="a number from 0 to 1e30")]
+Rate = Annotated[float, Meta(ge=1e-30, le=1e30, description="a number from 1e-30 to 1e30")]
 
 
-@dataclass(frozen=True)
-class MachineNode:
-    replicas: int
-    cores: int
+class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """An object in the file."""
+
+
+class MachineNode(Section, frozen=True):
+    replicas: Count
+    cores: Count
     # The last level of cache, which the node's replicas share.
-    cache_bytes: float
+    cache_bytes: Amount
 
 
-@dataclass(frozen=True)
-class Core:
+class Core(Section, frozen=True):
     """The price of each quantity in a `Cost`."""
 
-    call_seconds: float
-    row_seconds: float
+    call_seconds: Amount
+    row_seconds: Amount
     # Each kind of op, and of MPI call, finds its code out of the cache once in a run.
-    op_warm_up_seconds: float
-    mpi_warm_up_seconds: float
-    cache_bytes_per_second: float
-    memory_bytes_per_second: float
-    indexed_elements_per_second: float
-    exponentials_per_second: float
-    float16_conversions_per_second: float
-    matmul_flops_per_second: float
-    matmul_bytes_per_second: float
+    op_warm_up_seconds: Amount
+    mpi_warm_up_seconds: Amount
+    cache_bytes_per_second: Rate
+    memory_bytes_per_second: Rate
+    indexed_elements_per_second: Rate
+    exponentials_per_second: Rate
+    float16_conversions_per_second: Rate
+    matmul_flops_per_second: Rate
+    matmul_bytes_per_second: Rate
     # How fast MPI adds up what it receives.
-    reduced_bytes_per_second: float
+    reduced_bytes_per_second: Rate
     # What a message waits for each other replica on its receiver's core.
-    switch_seconds: float
+    switch_seconds: Amount
     # The longest that one of those keeps the core, and so how far apart they drift.
-    time_slice_seconds: float
+    time_slice_seconds: Amount
 
 
-@dataclass(frozen=True)
-class Link:
-    latency_seconds: float
-    bytes_per_second: float
+class Link(Section, frozen=True):
+    latency_seconds: Amount
+    bytes_per_second: Rate
 
 
-@dataclass(frozen=True)
-class Host:
+class Host(Section, frozen=True):
     """What feeding a node's replicas adds to each run."""
 
-    run_seconds: float
-    replica_seconds: float
-    stream_seconds: float
-    bytes_per_second: float
+    run_seconds: Amount
+    replica_seconds: Amount
+    stream_seconds: Amount
+    bytes_per_second: Rate
 
 
-@dataclass(frozen=True)
-class Machine:
+class Machine(Section, frozen=True):
     node: MachineNode
     core: Core
     # Each replica has a link of its own inside a node. A node has one to the others.
@@ -71,14 +76,14 @@ class Machine:
     between_nodes: Link
     host: Host
     # The most replicas that calibration ran, or 0 for figures that were not measured.
-    measured_replicas: int = 0
+    measured_replicas: Tally = 0
 
     def sharing(self, replicas: int) -> float:
         """How many of a job's replicas there are for each core of a node."""
         return min(replicas, self.node.replicas) / self.node.cores
 
     def as_json(self) -> dict[str, Any]:
-        return {"version": VERSION} | asdict(self)
+        return {"version": VERSION} | dict(msgspec.to_builtins(self))
 
 
 DEFAULT = Machine(
@@ -109,8 +114,7 @@ class MachineFileError(ValueError):
     """A description that cannot be used. The message names the field."""
 
 
-class _Pairs(list[tuple[str, Any]]):
-    """A JSON object as it was written, since a dict would hide a repeated key."""
+_REPEATED = object()
 
 
 def load(path: str | os.PathLike[str]) -> Machine:
@@ -124,7 +128,7 @@ def load(path: str | os.PathLike[str]) -> Machine:
 def parse(data: bytes) -> Machine:
     """The machine that a file describes. Any object in it may have `comment` keys."""
     try:
-        document = json.loads(data, object_pairs_hook=_Pairs)
+        document = json.loads(data, object_pairs_hook=_members, parse_float=_number)
     except json.JSONDecodeError as error:
         rest = error.doc[error.pos : error.pos + 30].partition("\n")[0].strip()
         hint = ' Write a comment as "comment": "...".' if rest.startswith(("/", "#")) else ""
@@ -132,71 +136,53 @@ def parse(data: bytes) -> Machine:
         raise MachineFileError(f"it is not valid JSON at {where}: {error}.{hint}") from None
     except (ValueError, RecursionError) as error:
         raise MachineFileError(f"it is not valid JSON: {error}.") from None
-    given = _members(document, "")
-    if "version" not in given:
+    if not isinstance(document, dict):
+        raise MachineFileError(f"it must be an object in braces, not {_shown(document)}.")
+    if "version" not in document:
         raise MachineFileError(f"'version' is missing. This release writes version {VERSION}.")
-    version = _number(given.pop("version"), "version", whole=True)
+    if type(version := document.pop("version")) is not int or version < 1:
+        raise MachineFileError(f"'version' must be a number from 1, not {_shown(version)}.")
     if version > VERSION:
         raise MachineFileError(
             f"'version' is {version}, but this release reads up to {VERSION}. Upgrade replicasim."
         )
-    machine: Machine = _build(Machine, {"measured_replicas": 0} | given, "")
-    return machine
+    try:
+        return msgspec.convert(document, Machine)
+    except msgspec.ValidationError as error:
+        raise MachineFileError(_explained(str(error), document)) from None
 
 
-def _build(kind: Any, given: dict[str, Any], prefix: str) -> Any:
-    types = {field.name: field.type for field in fields(kind)}
-    for name in given:
-        if name not in types:
-            raise MachineFileError(f"{prefix + name!r} is not a field. {_hint(name, types)}")
-    values = {}
-    for name, expected in types.items():
-        path = prefix + name
-        if name not in given:
-            raise MachineFileError(f"{path!r} is missing.")
-        if is_dataclass(expected):
-            values[name] = _build(expected, _members(given[name], f"{path}."), f"{path}.")
-        else:
-            values[name] = _number(given[name], path, whole=expected is int)
-    return kind(**values)
+def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An object without its comments. A repeated key gets a value that no field accepts."""
+    counts = Counter(name for name, _ in pairs)
+    return {n: _REPEATED if counts[n] > 1 else value for n, value in pairs if n != "comment"}
 
 
-def _members(value: object, prefix: str) -> dict[str, Any]:
-    if not isinstance(value, _Pairs):
-        what = repr(prefix[:-1]) if prefix else "it"
-        raise MachineFileError(f"{what} must be an object in braces, not {_shown(value)}.")
-    members: dict[str, Any] = {}
-    for name, member in value:
-        if name in members:
-            raise MachineFileError(f"{prefix + name!r} is given twice.")
-        if name != "comment":
-            members[name] = member
-    return members
+def _number(text: str) -> float:
+    """A count may be written as `2.0` or `1e3`."""
+    number = float(text)
+    return int(number) if number.is_integer() and abs(number) <= 1e18 else number
 
 
-def _number(value: object, path: str, whole: bool) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise MachineFileError(f"{path!r} must be a number, not {_shown(value)}.")
-    may_be_zero = path.endswith(("_seconds", "_bytes", "measured_replicas"))
-    if isinstance(value, float) and not math.isfinite(value):
-        need = "finite"
-    elif value < 0 or (value == 0 and not may_be_zero):
-        need = "0 or more" if may_be_zero else "more than 0"
-    elif whole and value != int(value):
-        need = "a whole number"
-    elif value and not 1 / _LARGEST <= value <= _LARGEST:
-        need = f"between {1 / _LARGEST:g} and {_LARGEST:g}"
-    else:
-        return int(value) if whole else float(value)
-    raise MachineFileError(f"{path!r} must be {need}, not {_shown(value)}.")
+def _explained(error: str, value: Any) -> str:
+    """A fault that msgspec found, in the file's own terms."""
+    fault, where = re.split(r" - at `\$([\w.]*)`$|$", error, maxsplit=1)[:2]
+    path = re.findall(r"\w+", where or "")
+    kind: Any = Machine
+    for name in path:
+        kind, value = kind.__annotations__[name], value[name]
+    if key := re.fullmatch(r"Object (missing|contains) \w+ field `(.*)`", fault, re.DOTALL):
+        name, names = repr(".".join([*path, key[2]])), kind.__struct_fields__
+        if key[1] == "missing":
+            return f"{name} is missing."
+        close = get_close_matches(key[2], names, 1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(names)}."
+        return f"{name} is not a field. {hint}"
+    need = "an object in braces" if isinstance(kind, type) else kind.__metadata__[0].description
+    fault = "is given twice" if value is _REPEATED else f"must be {need}, not {_shown(value)}"
+    return f"{'.'.join(path)!r} {fault}."
 
 
 def _shown(value: object) -> str:
-    if isinstance(value, list):
-        return "an object" if isinstance(value, _Pairs) else "a list"
-    return json.dumps(value)[:40]
-
-
-def _hint(name: str, names: Iterable[str]) -> str:
-    close = get_close_matches(name, list(names), 1)
-    return f"Did you mean {close[0]!r}?" if close else f"The fields here are {', '.join(names)}."
+    words: dict[type, str] = {dict: "an object", list: "a list", object: "two values"}
+    return words.get(type(value)) or json.dumps(value)[:40]

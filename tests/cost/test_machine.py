@@ -69,7 +69,7 @@ def test_comments_may_repeat_and_counts_may_have_a_point():
 @pytest.mark.parametrize("section, name", FIELDS)
 def test_each_bad_field_is_named(section, name):
     document, path = json.loads(TEXT), repr(f"{section}.{name}")
-    for bad in (-1, "8", None, True, [1], {}, float("nan"), float("inf"), 10**400, 1e-300):
+    for bad in (-1, "8", None, True, [1], {}, float("nan"), float("inf"), 10**400, 1e31):
         document[section][name] = bad
         assert refusal(json.dumps(document)).startswith(f"{path} must be "), bad
     del document[section][name]
@@ -80,11 +80,12 @@ def test_each_bad_field_is_named(section, name):
     "old, new, message",
     [
         ('"cores"', '"corse"', "'node.corse' is not a field. Did you mean 'cores'?"),
-        ('"host"', '"gpu"', "'gpu' is not a field. The fields here are node, core, "),
+        ('"host"', '"gpu"', "'gpu' is not a field. Choose from node, core, "),
         ('"cores": 2', '"cores": 2, "cores": 3', "'node.cores' is given twice."),
-        ('"cores": 2', '"cores": 0', "'node.cores' must be more than 0, not 0."),
-        ('"cores": 2', '"cores": 2.5', "'node.cores' must be a whole number, not 2.5."),
-        ("7000000000.0", "0", "'inside_node.bytes_per_second' must be more than 0"),
+        ('"cores": 2', '"cores": 0', "'node.cores' must be a whole number from 1 to 1e18, not 0."),
+        ('"cores": 2', '"cores": 2.5', "'node.cores' must be a whole number from 1 to 1e18, not 2.5."),
+        ("7000000000.0", "1e-300", "'inside_node.bytes_per_second' must be a number from 1e-30"),
+        ('"cores"', '"a` - at `$.b"', "'node.a` - at `$.b' is not a field."),
         ('"version": 1', '"version": 2, "new": 0', "'version' is 2, but this release reads up to"),
         ('"version": 1', '"version": "1"', "'version' must be a number"),
         ('"version": 1,', "", "'version' is missing."),
