@@ -16,7 +16,6 @@ from replicasim._runtime.launch import environment, start
 from replicasim._support import script_context
 from replicasim._support.words import counted, printable
 
-_LINES = 10
 _MOST_NOISE = 0.25
 
 
@@ -69,17 +68,17 @@ def calibrate(replicas: int | None, output: str) -> int:
 
 @contextmanager
 def _progress(title: str) -> Iterator[Callable[[float], object]]:
-    """A bar that is redrawn on a terminal. Anywhere else, as under mpirun, it is ten lines."""
-    if sys.stderr.isatty():
-        with click.progressbar(length=100, label=title, file=sys.stderr) as bar:
-            yield lambda fraction: bar.update(int(100 * fraction) - bar.pos)
-        return
-    shown = 0
+    """Where there is no terminal to redraw it on, as under mpirun, it is printed at each tenth."""
+    from rich.console import Console
+    from rich.progress import Progress
 
-    def advance(fraction: float) -> None:
-        nonlocal shown
-        if int(_LINES * fraction) > shown:
-            shown = int(_LINES * fraction)
-            click.echo(f"{title}  [{'###' * shown:-<30}]  {shown / _LINES:4.0%}", err=True)
+    with Progress(console=Console(stderr=True), auto_refresh=False) as bar:
+        task = bar.add_task(title, total=1)
 
-    yield advance
+        def advance(fraction: float) -> None:
+            new_tenth = int(10 * bar.tasks[0].completed) < int(10 * fraction) < 10
+            bar.update(task, completed=fraction, refresh=True)
+            if new_tenth and not bar.console.is_interactive:
+                bar.console.print(bar.get_renderable())
+
+        yield advance

@@ -1,6 +1,6 @@
 """`replicasim estimate`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -10,6 +10,7 @@ from replicasim._cli.numbers import Counts
 from replicasim._cost.machine import DEFAULT, Machine, MachineFileError, load
 from replicasim._reports import estimate as report
 from replicasim._reports.schedule import Json
+from replicasim._reports.tables import table
 from replicasim._support.words import byte_size, counted, duration
 
 _MOST_REPLICAS = 2**20
@@ -94,13 +95,13 @@ def estimate(subject: Subject, counts: list[int] | None, machine: Machine, as_js
         click.echo(click.wrap_text(assumption, 100, "- ", "  "))
 
 
-def _table(estimates: Sequence[Json]) -> Iterator[str]:
+def _table(estimates: Sequence[Json]) -> list[str]:
     rows: list[Sequence[str]] = [_HEADER]
     for entry in estimates:
-        label = f"{entry['replicas']:,}{'*' if entry['extrapolated'] else ' '}"
+        # The underscore keeps the digits in line, since the table would drop a space.
+        label = f"{entry['replicas']:,}{'*' if entry['extrapolated'] else '_'}"
         rows += [(label, "merged", *_cells(entry)), ("", "unmerged", *_cells(entry["unmerged"]))]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ("  ".join(map(str.rjust, row, widths)) for row in rows)
+    return [line.replace("_", " ") for line in table(rows, ">" * len(_HEADER))]
 
 
 def _cells(figures: Json) -> list[str]:

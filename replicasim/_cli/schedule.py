@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import click
 
 from replicasim._cli.flags import replicas_flag
 from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
 from replicasim._reports.schedule import Json
+from replicasim._reports.tables import table
 from replicasim._support.words import byte_size, counted, printable, replica_list
 
 _HEADER = ("#", "op", "grouping", "bytes", "source", "tensors")
@@ -68,23 +70,22 @@ def _only_collectives(steps: Sequence[Json]) -> list[Json]:
 
 
 def _table(steps: Sequence[Json]) -> Iterator[str]:
-    rows: list[tuple[Sequence[str], bool] | str] = [(_HEADER, False)]
+    rows: list[Sequence[str]] = [_HEADER]
     for step in steps:
         indent = "  " * step["depth"]
-        rows.append((_cells(step, str(step["index"]), indent), step["mpi_calls"] > 0))
-        rows += [(_cells(member, "", f"{indent}  + "), False) for member in step["members"]]
+        rows.append(_cells(step, str(step["index"]), indent))
+        rows += [_cells(member, "", f"{indent}  + ") for member in step["members"]]
+    # The tensors stay out of the table, or one long list of them would widen every row.
+    aligned = zip(table([row[:-1] for row in rows], "><<><"), rows, strict=True)
+    lines = (f"{line}  {printable(row[-1])}".rstrip() for line, row in aligned)
+    yield next(lines)
+    margin = " " * len(str(steps[-1]["index"]))
+    for step in steps:
+        yield click.style(next(lines), fg="cyan", bold=True) if step["mpi_calls"] else next(lines)
+        yield from islice(lines, len(step["members"]))
         if "not_merged" in step:
-            rows.append(f"{indent}  ^ {printable(step['not_merged'])}")
-
-    columns = zip(*(row[0] for row in rows if not isinstance(row, str)), strict=True)
-    number, op, grouping, size, source, _ = (max(map(len, column)) for column in columns)
-    for row in rows:
-        if isinstance(row, str):
-            yield click.style(f"{'':{number}}  {row}", fg="yellow")
-            continue
-        layout = f"{{:>{number}}}  {{:{op}}}  {{:{grouping}}}  {{:>{size}}}  {{:{source}}}  {{}}"
-        line = layout.format(*row[0]).rstrip()
-        yield click.style(line, fg="cyan", bold=True) if row[1] else line
+            note = f"{margin}  {'  ' * step['depth']}  ^ {printable(step['not_merged'])}"
+            yield click.style(note, fg="yellow")
 
 
 def _cells(step: Json, number: str, indent: str) -> list[str]:
@@ -98,9 +99,9 @@ def _cells(step: Json, number: str, indent: str) -> list[str]:
         tensors = " <- ".join(filter(None, [outputs, inputs]))
     return [
         number,
-        indent + printable(" ".join(filter(None, words))),
+        indent + " ".join(filter(None, words)),
         step["grouping"]["text"] if step["grouping"] else "",
         byte_size(step["bytes"]) if tensors else "",
-        printable(f"{os.path.basename(step['file'])}:{step['line']}"),
-        printable(tensors),
+        f"{os.path.basename(step['file'])}:{step['line']}",
+        tensors,
     ]

@@ -179,6 +179,8 @@ def _explained(error: str, value: Any) -> str:
         hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(names)}."
         return f"{name} is not a field. {hint}"
     need = "an object in braces" if isinstance(kind, type) else kind.__metadata__[0].description
+    if ">=" in fault and value <= 0:
+        need = "more than 0" if kind.__metadata__[0].ge else "0 or more"
     fault = "is given twice" if value is _REPEATED else f"must be {need}, not {_shown(value)}"
     return f"{'.'.join(path)!r} {fault}."
 

@@ -1,13 +1,14 @@
 """Where the time of all runs went, as text."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from replicasim._ir.op import Activity
 from replicasim._program.program import joined_groups
 from replicasim._reports.recording import Place, Totals
+from replicasim._reports.tables import table
 from replicasim._support.arrays import Array
 from replicasim._support.words import counted, printable, replica_list
 
@@ -31,7 +32,7 @@ def profile_lines(totals: Totals) -> Iterator[str]:
         yield from ("", *_slowest(totals, line_of))
 
 
-def _breakdown(totals: Totals, title: str, name_of: Callable[[Place], str]) -> Iterator[str]:
+def _breakdown(totals: Totals, title: str, name_of: Callable[[Place], str]) -> list[str]:
     # For each name: its calls, then its time of each kind.
     sums: dict[str, Array] = {}
     rows = np.column_stack([totals.calls, totals.nanoseconds.sum(0)]) / len(totals.nanoseconds)
@@ -42,11 +43,11 @@ def _breakdown(totals: Totals, title: str, name_of: Callable[[Place], str]) -> I
     if rest := ranked[_ROWS:]:
         ranked[_ROWS:] = [(f"({len(rest):,} more)", np.sum([row for _, row in rest], 0))]
     whole = rows[:, 1:].sum() or 1
-    table = [(title, "calls", "share", *_TIMES)]
+    cells = [(title, "calls", "share", *_TIMES)]
     for name, row in [*ranked, ("all", rows.sum(0))]:
         calls, share = f"{row[0]:,.2f}".rstrip("0").rstrip("."), f"{row[1:].sum() / whole:.1%}"
-        table.append((printable(name), calls, share, *map(_duration, (row[1:].sum(), *row[1:]))))
-    return _aligned(table)
+        cells.append((name, calls, share, *map(_duration, (row[1:].sum(), *row[1:]))))
+    return table(cells, "<" + ">" * (len(cells[0]) - 1))
 
 
 def _slowest(totals: Totals, line_of: Callable[[Place], str]) -> Iterator[str]:
@@ -77,12 +78,6 @@ def _slowest(totals: Totals, line_of: Callable[[Place], str]) -> Iterator[str]:
         )
     else:
         yield "  No replica that shares a collective with it spends longer in communication."
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    for name, *cells in rows:
-        yield "  ".join([name.ljust(first), *map(str.rjust, cells, widths)])
 
 
 def _duration(nanoseconds: float) -> str:

@@ -129,3 +129,6 @@ def test_importing_the_package_starts_no_mpi_and_stays_light():
     heavy = "{'mpi4py', 'scipy', 'rich', 'jinja2', 'click', 'popxl'}"
     check = f"import replicasim, sys; print({heavy} & set(sys.modules))"
     assert execute(sys.executable, "-c", check).stdout == "set()\n"
+    # Under mpirun, every rank imports the commands.
+    check = "import replicasim._cli, sys; print('rich' in sys.modules)"
+    assert execute(sys.executable, "-c", check).stdout == "False\n"

@@ -1,8 +1,8 @@
 """Fitting prices to times: real ones that others published, and ones whose prices are known."""
 
-from dataclasses import asdict, replace
-
 import pytest
+from msgspec import to_builtins
+from msgspec.structs import replace
 
 import replicasim as rs
 from replicasim import ops
@@ -61,7 +61,7 @@ def test_the_probes_tell_every_price_apart_despite_bursts_of_noise():
         seconds = timing(load, MACHINE).total
         measurements.append(Measurement(probe.name, load, [seconds, 30 * seconds, seconds]))
     start = replace(DEFAULT, node=replace(DEFAULT.node, replicas=4, cores=2))
-    found = asdict(fit(start, measurements))
-    for section, prices in asdict(MACHINE).items():
+    found = to_builtins(fit(start, measurements))
+    for section, prices in to_builtins(MACHINE).items():
         if isinstance(prices, dict):
             assert found[section] == pytest.approx(prices, rel=0.1), section

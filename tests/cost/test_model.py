@@ -1,9 +1,10 @@
+import dataclasses
 import math
-from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import replicasim as rs
 from replicasim import ops
@@ -200,7 +201,7 @@ def test_counts_equal_those_of_a_real_run(reproducible):
         found = estimate(compile_ir(recipe.build().ir, options))
         for merge, figures in ((True, found), (False, found["unmerged"])):
             program = recipe.build()
-            session = rs.Session(program.ir, options=replace(options, merge=merge))
+            session = rs.Session(program.ir, options=dataclasses.replace(options, merge=merge))
             with counted_calls() as calls, session:
                 session.run(program.runs[0])
                 counted = len(calls), sum(nbytes for _, nbytes in calls)
