@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import builtins
 import sys
+from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
+
+from replicasim._support.arrays import ml_dtype
 
 __all__ = [
     "bfloat16",
@@ -46,10 +48,14 @@ class dtype:
     """An element type. There is one object for each, such as `replicasim.float32`."""
 
     _name: str
-    _numpy: np.dtype[Any]
 
     def __init__(self) -> None:
         raise TypeError("A dtype cannot be constructed. Use one such as replicasim.float32.")
+
+    @cached_property
+    def _numpy(self) -> np.dtype[Any]:
+        # Only bfloat16 comes here. `_define` sets it for the others.
+        return ml_dtype(self._name)
 
     @property
     def name(self) -> str:
@@ -120,7 +126,8 @@ class dtype:
         if type_value is builtins.float:
             return float32
         try:
-            return _BY_NUMPY[np.dtype(type_value).newbyteorder("=")]
+            numpy = np.dtype(type_value).newbyteorder("=")
+            return bfloat16 if numpy.type.__name__ == "bfloat16" else _BY_NUMPY[numpy]
         except (TypeError, ValueError, SyntaxError, KeyError):
             raise ValueError(f"There is no dtype for {type_value!r}.") from None
 
@@ -134,8 +141,10 @@ class dtype:
 def _define(name: str, numpy: np.dtype[Any] | None = None) -> dtype:
     defined = object.__new__(dtype)
     defined._name = name
-    defined._numpy = np.dtype(name) if numpy is None else numpy
-    _BY_NAME[name] = _BY_NUMPY[defined._numpy] = defined
+    _BY_NAME[name] = defined
+    if name != "bfloat16":
+        defined._numpy = np.dtype(name) if numpy is None else numpy
+        _BY_NUMPY[defined._numpy] = defined
     return defined
 
 
@@ -151,7 +160,7 @@ uint64 = _define("uint64")
 float8_143 = _define("float8_143", np_dtype_float8_143)
 float8_152 = _define("float8_152", np_dtype_float8_152)
 # NumPy gives it the kind "V", as it does float8, so ask `is_floating_point` and not the kind.
-bfloat16 = _define("bfloat16", np.dtype(ml_dtypes.bfloat16))
+bfloat16 = _define("bfloat16")
 float16 = half = _define("float16")
 float32 = float = _define("float32")
 float64 = double = _define("float64")

@@ -7,11 +7,10 @@ import operator
 from collections.abc import Collection
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from replicasim import dtypes
-from replicasim._support.arrays import Array, from_torch
+from replicasim._support.arrays import Array, from_torch, ml_dtype
 
 __all__ = [
     "host_fp8_mse_scale",
@@ -23,28 +22,26 @@ __all__ = [
 # The exponents of the scales that hardware takes.
 LOG2_SCALES = range(-32, 32)
 # Neither format has infinities or a negative zero, whose code is the only NaN.
-FORMATS = {
-    dtypes.float8_143: ml_dtypes.float8_e4m3fnuz,
-    dtypes.float8_152: ml_dtypes.float8_e5m2fnuz,
-}
+FORMATS = {dtypes.float8_143: "float8_e4m3fnuz", dtypes.float8_152: "float8_e5m2fnuz"}
 _FLOATS = (dtypes.bfloat16, dtypes.float16, dtypes.float32, dtypes.float64)
 
 
 def encode(x: Array, dtype: dtypes.dtype, log2_scale: int, nan_on_overflow: bool = True) -> Array:
     """`x * 2**log2_scale`, rounded once to the nearest float8, ties to even."""
+    target = ml_dtype(FORMATS[dtype])
     with np.errstate(all="ignore"):
         # Scaling by a power of two is exact, as far as float8 can tell, in float32 and wider.
         scaled = np.ldexp(x.astype(np.promote_types(x.dtype, np.float32), copy=False), log2_scale)
         if not nan_on_overflow:
-            largest = float(ml_dtypes.finfo(FORMATS[dtype]).max)
+            largest = float(np.uint8(0x7F).view(target))
             scaled = np.where(np.isinf(x), scaled, np.clip(scaled, -largest, largest))
-        return np.asarray(scaled, FORMATS[dtype]).view(dtype.as_numpy())
+        return np.asarray(scaled, target).view(dtype.as_numpy())
 
 
 def decode(codes: Array) -> Array:
     """The values of a structured float8 array, exactly, as float32."""
     # Looking values up in a table is several times quicker than converting each.
-    table = np.arange(256, dtype=np.uint8).view(FORMATS[dtypes.dtype.as_dtype(codes)])
+    table = np.arange(256, dtype=np.uint8).view(ml_dtype(FORMATS[dtypes.dtype.as_dtype(codes)]))
     return np.asarray(table.astype(np.float32)[codes.view(np.uint8)])
 
 
@@ -75,6 +72,8 @@ def host_fp8_mse_scale(src: Any, dtype: dtypes.dtype | None = None) -> tuple[flo
     `src` holds floats of 16 or 32 bits. The format is `float8_143` unless `dtype` is `float8_152`.
     Of several scales that are equally good, the middle one is chosen.
     """
+    import ml_dtypes
+
     array = _array_of(src, _FLOATS[:-1])
     info = ml_dtypes.finfo(FORMATS[dtype if dtype is dtypes.float8_152 else dtypes.float8_143])
     bits, least, greatest = info.nmant, info.minexp, info.maxexp - 1

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,19 +13,26 @@ Shape = tuple[int, ...]
 Call = Callable[[], object]
 
 
+def ml_dtype(name: str) -> np.dtype[Any]:
+    """A dtype of ml_dtypes. Importing that can take half a second, so it waits for this call."""
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))
+
+
 def from_torch(data: Any) -> Any:
     """A torch tensor as an array that shares its memory; anything else as it is."""
     torch = sys.modules.get("torch")
     if not (torch and isinstance(data, torch.Tensor)):
         return data
     if data.dtype is torch.bfloat16:
-        return data.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return data.detach().view(torch.int16).numpy().view(ml_dtype("bfloat16"))
     return data.detach().numpy()
 
 
 def kind_of(dtype: np.dtype[Any]) -> str:
     """NumPy's letter for the kind of a dtype, but "f" for bfloat16, which NumPy calls "V"."""
-    return "f" if dtype == ml_dtypes.bfloat16 else dtype.kind
+    return "f" if dtype.type.__name__ == "bfloat16" else dtype.kind
 
 
 def same_memory(a: Array, b: Array) -> bool:

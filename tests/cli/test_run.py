@@ -126,7 +126,7 @@ def test_what_is_no_size(text):
 
 
 def test_importing_the_package_starts_no_mpi_and_stays_light():
-    heavy = "{'mpi4py', 'scipy', 'rich', 'jinja2', 'click', 'popxl'}"
+    heavy = "{'mpi4py', 'scipy', 'rich', 'jinja2', 'click', 'popxl', 'ml_dtypes'}"
     check = f"import replicasim, sys; print({heavy} & set(sys.modules))"
     assert execute(sys.executable, "-c", check).stdout == "set()\n"
     # Under mpirun, every rank imports the commands.

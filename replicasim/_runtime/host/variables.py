@@ -5,7 +5,6 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from numbers import Number
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from replicasim._analysis.accumulators import local_accumulators
@@ -165,7 +164,7 @@ def checked_data(variable: object, data: Any) -> Array:
     if not isinstance(variable, Variable):
         raise TypeError(f"Tensor {getattr(variable, 'id', variable)} is not of type Variable.")
     what, dtype = f"variable '{variable.name}'", variable.dtype
-    if isinstance(data, Number | np.bool | ml_dtypes.bfloat16):
+    if isinstance(data, Number | np.bool) or type(data).__name__ == "bfloat16":
         if dtype._is_float8:
             raise TypeError(f"A number cannot be written to the float8 {what}. Encode it first.")
         data = to_numpy(data, dtype)
