@@ -15,7 +15,7 @@ from replicasim.ops.collectives import replicated_all_gather as all_gather
 from replicasim.ops.collectives import replicated_all_reduce as all_reduce
 from tests.harness import store
 from tests.passes.programs import compiled, exchanges, load, weight
-from tests.random_programs import for_all, recipes
+from tests.random_programs import Recipe, for_all, recipes
 
 MIB = 2**20
 SQUARE = (256, 256)
@@ -153,8 +153,9 @@ def test_the_bound_holds_on_generated_programs(contiguate):
             cut_and_merged.extend(s for s in walk(program.steps) if s.bucket and s.merged)
 
     for_all(recipes(4, shards=True), check, 20)
-    # Without contiguation, few programs have a run of collectives to cut.
-    assert cut_and_merged or contiguate is False
+    # Without contiguation, few programs have a run of collectives to cut. This one does.
+    check(Recipe(4, 1, [("collective", seed) for seed in range(12)]))
+    assert cut_and_merged
 
 
 def test_the_search_plans_each_step_only_a_few_times(monkeypatch):
