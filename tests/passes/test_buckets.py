@@ -159,8 +159,8 @@ def test_the_bound_holds_on_generated_programs(contiguate):
 
 
 def test_the_search_plans_each_step_only_a_few_times(monkeypatch):
-    planned, plan = [], buckets.plan_memory
-    monkeypatch.setattr(buckets, "plan_memory", lambda p: planned.append(len(p.run)) or plan(p))
+    planned, plan = [], buckets.finish
+    monkeypatch.setattr(buckets, "finish", lambda p: planned.append(len(p.run)) or plan(p))
 
     def build():
         # No two layers are alike.
