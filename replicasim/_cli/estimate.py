@@ -7,11 +7,12 @@ import click
 
 from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
 from replicasim._cli.numbers import Counts
+from replicasim._cli.script import ignored_counts
 from replicasim._cost.machine import DEFAULT, Machine, MachineFileError, load
 from replicasim._reports import estimate as report
 from replicasim._reports.schedule import Json
 from replicasim._reports.tables import table
-from replicasim._support.words import byte_size, counted, duration
+from replicasim._support.words import byte_size, duration
 
 _MOST_REPLICAS = 2**20
 _HEADER = (
@@ -40,12 +41,6 @@ class MachineFile(click.ParamType):  # type: ignore[type-arg]
 
 
 MACHINE_HELP = "A description from `replicasim calibrate`.  [default: a cluster of 8-core nodes]"
-machine_flag = click.option(
-    "--machine",
-    type=MachineFile(),
-    callback=lambda _context, _parameter, machine: machine or DEFAULT,
-    help=MACHINE_HELP,
-)
 
 
 @inspecting_command
@@ -57,14 +52,17 @@ machine_flag = click.option(
     metavar="N,...",
     help="Build the script once for each count, which replicasim.available_replicas() gives it.",
 )
-@machine_flag
+@click.option("--machine", type=MachineFile(), help=MACHINE_HELP)
 @json_flag
-def estimate(subject: Subject, counts: list[int] | None, machine: Machine, as_json: bool) -> None:
+def estimate(
+    subject: Subject, counts: list[int] | None, machine: Machine | None, as_json: bool
+) -> None:
     """Predict the time, traffic and memory of a run of MODEL.py, without starting a replica.
 
     \b
       replicasim estimate -n 8,64,1024 --machine cluster.json model.py
     """
+    machine = machine or DEFAULT
     estimates: dict[int, Json] = {}
     ignored: dict[int, list[int]] = {}
     for count in counts or (None,):
@@ -75,11 +73,7 @@ def estimate(subject: Subject, counts: list[int] | None, machine: Machine, as_js
         if count == replicas or replicas not in estimates:
             estimates[replicas] = compilation.estimate(machine)
 
-    warnings = [
-        f"The Ir ignores available_replicas(): with -n {','.join(map(str, asked))} it has "
-        f"{counted(replicas, 'replica')}. Use Ir(replication=replicasim.available_replicas())."
-        for replicas, asked in ignored.items()
-    ]
+    warnings = [ignored_counts(asked, replicas) for replicas, asked in ignored.items()]
     for warning in warnings:
         click.echo(f"warning: {warning}", err=True)
     assumptions = report.assumptions(machine)

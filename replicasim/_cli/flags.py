@@ -12,7 +12,6 @@ from replicasim._support.words import byte_size
 from replicasim._tiles import Target
 
 F = TypeVar("F", bound=Callable[..., Any])
-Decorator = Callable[[F], F]
 
 _DEFAULTS = Options()
 

@@ -3,9 +3,7 @@
 import functools
 import json
 import os
-import site
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -27,6 +25,7 @@ from replicasim._cli.script import (
 from replicasim._ir.ir import Ir
 from replicasim._passes.pipeline import Compiled
 from replicasim._reports.compilation import Compilation
+from replicasim._runtime.control.shipping import INSTALLED
 from replicasim._runtime.launch import environment, start
 from replicasim._runtime.launch.abort import INTERRUPTED
 from replicasim._support import script_context
@@ -162,8 +161,7 @@ def echo_json(value: object) -> None:
 def _afresh() -> Iterator[None]:
     """Afterwards forget the user's own modules, which may have kept the replica count."""
     before, path = set(sys.modules), list(sys.path)
-    homes = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    libraries = tuple(os.path.join(home, "") for home in [*homes, *replicasim.__path__])
+    libraries = tuple(os.path.join(home, "") for home in [*INSTALLED, *replicasim.__path__])
     with chdir("."):
         yield
     sys.path[:] = path

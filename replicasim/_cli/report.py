@@ -18,12 +18,7 @@ from replicasim._support.words import byte_size, printable
 @inspecting_command
 @click.option("-o", "--output", required=True, metavar="FILE", help="Where to write the page.")
 @replicas_flag
-@click.option(
-    "--machine",
-    "machine_file",
-    metavar="FILE",
-    help=MACHINE_HELP,
-)
+@click.option("--machine", "machine_file", metavar="FILE", help=MACHINE_HELP)
 @click.option("--tensor", metavar="NAME", help="The tensor that the page opens with.")
 @equal_stream_flag
 def report(
@@ -44,12 +39,9 @@ def report(
     machine = DEFAULT if machine_file is None else MachineFile().convert(machine_file, None, None)
     file = OutputFile(output, inputs=filter(None, [script.path, machine_file]))
     compilation = subject.inspect()
-    ir, compiled = compilation._ir, compilation._compiled
     title = shlex.join([os.path.basename(script.path), *script.args])
     try:
-        chosen = None if tensor is None else compilation._tensor(tensor)
-        findings = compilation.findings(equal_streams)
-        page = render(title, replicasim.__version__, ir, compiled, findings, machine, chosen)
+        page = render(title, replicasim.__version__, compilation, machine, tensor, equal_streams)
     except ValueError as error:
         raise BadInput(printable(str(error))) from None
     content = page.encode(errors="backslashreplace")

@@ -77,11 +77,7 @@ class Script:
         if "--help" in self.args:
             self._hint_at_order("--help")
         if self.warns_if_replicas_ignored and self.replicas not in (None, ir.replication_factor):
-            self.say_once(
-                f"warning: The Ir ignores available_replicas(): with -n {self.replicas} it has "
-                f"{counted(ir.replication_factor, 'replica')}. "
-                "Use Ir(replication=replicasim.available_replicas())."
-            )
+            self.say_once(f"warning: {ignored_counts([self.replicas], ir.replication_factor)}")
 
     def say_once(self, text: str, err: bool = True) -> None:
         """Print the text only once, across all sessions, builds and copies of the script."""
@@ -118,6 +114,13 @@ class Script:
             sys.excepthook(type(error), error, error.__traceback__)
             return INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
         return 0
+
+
+def ignored_counts(asked: Sequence[int | None], replicas: int) -> str:
+    return (
+        f"The Ir ignores available_replicas(): with -n {','.join(map(str, asked))} it has "
+        f"{counted(replicas, 'replica')}. Use Ir(replication=replicasim.available_replicas())."
+    )
 
 
 def show_users_traceback(

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from math import prod
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,10 +18,9 @@ from replicasim._passes.sharding import mapping_of
 from replicasim._program.bundle import ShardingGroup
 from replicasim._program.program import Block, Loop, Step
 from replicasim._program.storage import Buffer, Lifetime, View
+from replicasim._reports.schedule import Json
 from replicasim._tiles import Reorder, TileMapping, elements_moved
-from replicasim._tiles.cover import tile_table
 
-Json = dict[str, Any]
 Counts = NDArray[np.int64]
 
 NOT_COUNTED = "Code and kernel scratch space are not counted."
@@ -178,17 +176,6 @@ class TileReport:
             "live_tensors": [{"name": buffer.name, "bytes": n} for buffer, n in memory.live],
             "peak_bytes_per_tile": memory.peak.tolist(),
         }
-
-
-def tile_of_each_element(mapping: TileMapping) -> Counts:
-    """An array of the mapping's shape, so only for tensors small enough to draw."""
-    tiles = (tile_table(mapping._cover) + mapping._first_tile) % mapping.tiles
-    return tiles.reshape(mapping.shape)
-
-
-def shard_of_each_element(reorder: Reorder) -> Counts:
-    """An array of the whole tensor's shape, so only for tensors small enough to draw."""
-    return reorder.undo(np.arange(reorder.shards)[:, None].repeat(reorder.shard_size, axis=1))
 
 
 def _describe_step(step: Step) -> Json:

@@ -6,9 +6,10 @@ import pytest
 import replicasim as rs
 from replicasim import ops
 from replicasim._passes.pipeline import compile_ir
-from replicasim._reports.tiles import TileReport, tile_of_each_element
+from replicasim._reports.tiles import TileReport
 from replicasim._tiles import blocks, columns, linear
 from tests.harness import store
+from tests.tiles.oracle import tile_of_each_element
 
 TARGET = rs.Target(tiles=16)
 SHAPE = (48, 80)

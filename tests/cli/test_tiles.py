@@ -6,9 +6,10 @@ import pytest
 import replicasim as rs
 from replicasim import ops
 from replicasim._passes.pipeline import compile_ir
-from replicasim._reports.tiles import TileReport, tile_of_each_element
+from replicasim._reports.tiles import TileReport
 from tests.harness import store
 from tests.processes import cli, write_script
+from tests.tiles.oracle import tile_of_each_element
 
 FOUR_TILES = rs.Options(target=rs.Target(tiles=4, tile_memory=4096))
 

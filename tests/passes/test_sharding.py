@@ -7,7 +7,6 @@ import pytest
 import replicasim as rs
 from replicasim import ops
 from replicasim._passes.pipeline import compile_ir
-from replicasim._reports.tiles import shard_of_each_element, tile_of_each_element
 from replicasim.errors import ProgramError
 from replicasim.ops.collectives import (
     replica_sharded_slice,
@@ -16,7 +15,7 @@ from replicasim.ops.collectives import (
     replicated_reduce_scatter,
 )
 from tests.harness import evaluate, store
-from tests.tiles.oracle import shard_indices
+from tests.tiles.oracle import shard_indices, shard_of_each_element, tile_of_each_element
 
 MATRIX = np.arange(1, 40 * 56 + 1, dtype=np.float32).reshape(40, 56)
 FEW_TILES = rs.Options(target=rs.Target(tiles=12))

@@ -8,8 +8,6 @@ import numpy as np
 import replicasim as rs
 from replicasim import ops
 from replicasim._cost.machine import DEFAULT
-from replicasim._passes.pipeline import compile_ir
-from replicasim._reports.check import findings_of
 from replicasim._reports.page import render
 from tests.harness import store
 
@@ -22,8 +20,7 @@ def load(shape, name=None):
 
 
 def page_of(ir, options=None, title="model.py", tensor=None):
-    compiled = compile_ir(ir, options or rs.Options())
-    return render(title, rs.__version__, ir, compiled, findings_of(compiled), DEFAULT, tensor)
+    return render(title, rs.__version__, rs.compile(ir, options), DEFAULT, tensor)
 
 
 def data_of(page):

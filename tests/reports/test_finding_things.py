@@ -8,9 +8,10 @@ import pytest
 
 from replicasim import Options
 from replicasim._passes.pipeline import compile_ir
-from replicasim._reports.tiles import TileReport, tile_of_each_element
+from replicasim._reports.tiles import TileReport
 from tests.reports.browsing import rows, tooltip
 from tests.reports.pages import SMALL_TILES, look_alikes, page_of, spiked, varied
+from tests.tiles.oracle import tile_of_each_element
 
 if find_spec("playwright"):
     from playwright.sync_api import expect

@@ -9,12 +9,13 @@ import pytest
 import replicasim as rs
 from replicasim import ops
 from replicasim._passes.pipeline import compile_ir
-from replicasim._reports.tiles import TileReport, shard_of_each_element, tile_of_each_element
+from replicasim._reports.tiles import TileReport
 from replicasim._support.words import byte_size
 from replicasim._tiles import Reorder, blocks, columns, linear
 from tests.harness import store
 from tests.reports.browsing import picture, rows, tooltip
 from tests.reports.pages import MARKUP, SMALL_TILES, chain, load, page_of, varied
+from tests.tiles.oracle import shard_of_each_element, tile_of_each_element
 
 if find_spec("playwright"):
     from playwright.sync_api import expect

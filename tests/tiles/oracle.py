@@ -7,6 +7,10 @@ import numpy as np
 from replicasim._tiles import Target, blocks, columns, concatenate, linear
 
 
+def shard_of_each_element(reorder):
+    return reorder.undo(np.arange(reorder.shards)[:, None].repeat(reorder.shard_size, axis=1))
+
+
 def tile_of_each_element(mapping):
     """The mapping as a table, after checking that its intervals hold every element once."""
     table = np.full(prod(mapping.shape), -1)

@@ -7,12 +7,11 @@ from importlib.resources import files
 
 import jinja2
 
-from replicasim._analysis.findings.finding import Finding
 from replicasim._cost.machine import Machine
-from replicasim._ir.ir import Ir
 from replicasim._ir.tensor import Tensor
-from replicasim._passes.pipeline import Compiled, collector_paused
-from replicasim._reports.estimate import assumptions, estimate
+from replicasim._passes.pipeline import collector_paused
+from replicasim._reports.compilation import Compilation
+from replicasim._reports.estimate import assumptions
 from replicasim._reports.page import drawings
 from replicasim._reports.page.steps import packed_schedules
 from replicasim._reports.schedule import totals
@@ -38,13 +37,14 @@ _MOST_FINDINGS = 500
 def render(
     title: str,
     version: str,
-    ir: Ir,
-    compiled: Compiled,
-    findings: Sequence[Finding],
+    compilation: Compilation,
     machine: Machine,
-    tensor: Tensor | None = None,
+    tensor: Tensor | str | None = None,
+    equal_streams: Sequence[str] = (),
 ) -> str:
     """The page, opened at `tensor`. A `ValueError` says why that one cannot be drawn."""
+    chosen = None if tensor is None else compilation._tensor(tensor)
+    compiled, findings = compilation._compiled, compilation.findings(equal_streams)
     program, unmerged = compiled.program, compiled.unmerged
     with collector_paused():
         tiles = TileReport(compiled)
@@ -52,7 +52,7 @@ def render(
             "replicas": program.replicas,
             "tiles": tiles.target.tiles,
             "capacity": tiles.target.tile_memory,
-            "tensors": drawings.tensors(ir, compiled, tiles, tensor),
+            "tensors": drawings.tensors(compilation._ir, compiled, tiles, chosen),
             "schedule": packed_schedules(compiled),
             "groupings": drawings.groupings(program),
             "ipus": [drawings.ipu_memory(memory) for memory in tiles.memory],
@@ -73,7 +73,7 @@ def render(
         faults=sum(finding.is_fault for finding in findings),
         finding_count=len(findings),
         findings=findings[:_MOST_FINDINGS],
-        estimate=estimate(compiled, machine),
+        estimate=compilation.estimate(machine),
         assumptions=assumptions(machine),
     )
 

@@ -19,7 +19,7 @@ from replicasim._runtime.execute.report import describe
 from replicasim._support.source import is_internal
 from replicasim.errors import ProgramError
 
-_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
 class _Outside(NamedTuple):
@@ -89,7 +89,7 @@ def _outside_imports() -> _Outside:
         for name, module in list(sys.modules.items())
         if type(module) is ModuleType
         and (file := vars(module).get("__file__") or "")
-        and not file.startswith(_INSTALLED)
+        and not file.startswith(INSTALLED)
         and not is_internal(file)
         and module.__name__ == name
     }
