@@ -9,6 +9,7 @@ import jinja2
 
 from replicasim._cost.machine import Machine
 from replicasim._ir.tensor import Tensor
+from replicasim._passes.lower import lower
 from replicasim._passes.pipeline import collector_paused
 from replicasim._reports.compilation import Compilation
 from replicasim._reports.estimate import assumptions
@@ -45,7 +46,7 @@ def render(
     """The page, opened at `tensor`. A `ValueError` says why that one cannot be drawn."""
     chosen = None if tensor is None else compilation._tensor(tensor)
     compiled, findings = compilation._compiled, compilation.findings(equal_streams)
-    program, unmerged = compiled.program, compiled.unmerged
+    program, unmerged = compiled.program, lower(compiled.unmerged)
     with collector_paused():
         tiles = TileReport(compiled)
         data = {

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
+from replicasim._passes.lower import lower
 from replicasim._passes.pipeline import Compiled
 from replicasim._program.program import Program, Step
 from replicasim._reports.explain import explain
@@ -22,7 +23,7 @@ class Numbering(dict[Any, int]):
 def packed_schedules(compiled: Compiled) -> Json:
     """Each schedule as three blocks of step numbers. A step that is in both has one number."""
     packer = _Packer()
-    before = packer.blocks(compiled.unmerged, {})
+    before = packer.blocks(lower(compiled.unmerged), {})
     after = packer.blocks(compiled.program, explain(compiled.program))
     return {
         "before": before,
