@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 import replicasim
+from replicasim import models
 from replicasim.compat import _modules
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
@@ -19,7 +20,8 @@ INTRODUCTION = """\
 
 Every public name, with its signature and contract. `help()` gives the details of each.
 
-Names are relative to `replicasim`, and work under `popxl` too after `replicasim.compat.install()`.
+Names are relative to `replicasim`. After `replicasim.compat.install()`, all but those of `models`
+work under `popxl` too.
 A name that several modules export stands once, under its shortest path. An op whose name ends in
 `_` overwrites its first argument or returns a view of it.
 
@@ -52,6 +54,7 @@ TOPICS = {
     "Custom ops": "ops._custom ops.utils _ir.node",
     "Tiles and locations": "_tiles _reports.tile_mapping _ir.locations",
     "Data types and host data": "dtypes _ir.host_data compat._paths.testing",
+    "The built-in transformer": "models",
     "Errors": "errors",
 }
 OTHER_TOPIC = "Checks and reports"
@@ -60,6 +63,7 @@ OTHER_TOPIC = "Checks and reports"
 def public_modules() -> dict[str, ModuleType]:
     """By import path, in alphabetical order."""
     own = {"replicasim": replicasim, "replicasim.compat": replicasim.compat}
+    own["replicasim.models"] = models
     return dict(sorted((own | _modules.public_modules()).items()))
 
 

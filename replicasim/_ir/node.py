@@ -66,7 +66,7 @@ def add_node(
     if not spans_ipus and context._derived_from is None:
         check_tensor_ipu_and_tile_set(**inputs)
 
-    source = context._derived_from or user_line()
+    source = context._derived_from or user_line(or_models=True)
     placement = placement or context._placement
     tensors = list(inputs.values())
     try:

@@ -8,6 +8,7 @@ from types import FrameType
 from typing import NamedTuple
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MODELS = os.path.join(_PACKAGE, "models", "")
 
 
 class Source(NamedTuple):
@@ -23,10 +24,12 @@ def is_internal(file: str) -> bool:
     return file.startswith(_PACKAGE) or file == contextlib.__file__
 
 
-def user_line() -> Source:
-    """The innermost line on the call stack that is the user's."""
+def user_line(or_models: bool = False) -> Source:
+    """The innermost line on the call stack that is the user's, or the built-in transformer's."""
     frame: FrameType = sys._getframe(1)
     while frame.f_back and is_internal(frame.f_code.co_filename):
+        if or_models and frame.f_code.co_filename.startswith(_MODELS):
+            break
         frame = frame.f_back
     return Source(frame.f_code.co_filename, frame.f_lineno)
 

@@ -67,7 +67,7 @@ def _add_module(name: str, source: ModuleType, names: Iterable[str]) -> ModuleTy
 
 def _public_modules(package: ModuleType) -> Iterator[ModuleType]:
     for found in pkgutil.iter_modules(package.__path__):
-        if not found.name.startswith("_") and found.name != "compat":
+        if not found.name.startswith("_") and found.name not in ("compat", "models"):
             module = importlib.import_module(f"{package.__name__}.{found.name}")
             yield module
             if found.ispkg:

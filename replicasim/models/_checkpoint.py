@@ -1,0 +1,77 @@
+"""Checkpoints: one safetensors file of whole tensors."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replicasim._support.arrays import Array, Shape
+from replicasim.models._config import Config
+from replicasim.models._errors import ModelError, reading
+from replicasim.models._weights import LazyArrays, Model, check_shapes, moment_shapes, weight_shapes
+
+FORMAT, VERSION = "replicasim-checkpoint", "1"
+
+
+def open_tensors(path: Path) -> tuple[Any, dict[str, Shape]]:
+    """A mapped safetensors file, which outlasts its path, and the shapes of its tensors."""
+    from safetensors import safe_open
+
+    file: Any = safe_open(path, "numpy")
+    return file, {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Array], metadata: dict[str, str]) -> None:
+    """Replace `path` at once, and only when the new file is whole on the disk."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    arrays = {name: np.ascontiguousarray(data, np.float32) for name, data in tensors.items()}
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
+            draft = Path(folder, path.name)
+            save_file(arrays, draft, metadata)
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            draft.replace(path)
+    except (OSError, SafetensorError) as cause:
+        raise ModelError(f"Cannot write {path}: {getattr(cause, 'strerror', cause)}") from None
+
+
+def save_checkpoint(model: Model, path: str | os.PathLike[str]) -> None:
+    """Write the config, weights and optimiser state. A crash leaves an older file as it was."""
+    metadata = {
+        "format": FORMAT,
+        "version": VERSION,
+        "config": json.dumps(asdict(model.config), default=np.generic.item),
+        "steps": str(model.steps),
+    }
+    write_tensors(Path(path), {**model.weights, **model.moments}, metadata)
+
+
+def load_checkpoint(path: str | os.PathLike[str]) -> Model:
+    """The model that `save_checkpoint` wrote. It resumes under any plan."""
+    with reading(Path(path)):
+        file, shapes = open_tensors(Path(path))
+        metadata = file.metadata() or {}
+        if metadata.get("format") != FORMAT:
+            raise ModelError("it is not a checkpoint. For a hub model, use load_pretrained.")
+        if metadata.get("version") != VERSION:
+            raise ModelError(
+                f"it has version {metadata.get('version')}, and this release reads {VERSION}."
+            )
+        try:
+            config, steps = Config(**json.loads(metadata["config"])), int(metadata["steps"])
+        except (KeyError, TypeError) as cause:
+            raise ModelError(f"its metadata is damaged: {cause}") from None
+        weights, moments = weight_shapes(config), moment_shapes(config)
+        if shapes.keys().isdisjoint(moments):
+            moments = {}
+        check_shapes(shapes, weights | moments)
+    read = file.get_tensor
+    return Model(config, LazyArrays(weights, read), LazyArrays(moments, read), steps)
