@@ -1,17 +1,21 @@
 import json
 import re
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from scipy.special import log_softmax, softmax
 
 import replicasim as rs
-from tests.examples.gpt2_support import fine_tuned, gpt2, gpt2_programs, gpt2_weights, logits_of
+from replicasim import models
+from tests.examples.gpt2_support import files, fine_tuned, fine_tuning, gpt2, logits_of, training_of
 from tests.processes import EXAMPLES, cli
 
 GPT2 = EXAMPLES / "gpt2.py"
-TINY = gpt2_weights.tiny()
+TINY, _, _ = files.tiny(gpt2.EXAMPLE.tiny)
+SETTINGS_JSON = {"model_type": "gpt2", "n_layer": 2, "n_head": 4, "n_embd": 64}
+SETTINGS_JSON |= {"n_positions": 128, "vocab_size": 256}
 BATCHES = np.random.default_rng(1).integers(32, size=(5, 6, 9))
 SETTINGS = {"learning_rate": 1e-3, "clip": 0.5}
 
@@ -31,14 +35,15 @@ def numpy_logits(weights, tokens):
         scores = np.where(np.tri(len(q)), q @ k.T / np.sqrt(q.shape[1]), -np.inf)
         return softmax(scores, axis=1) @ v
 
-    x = w["wte.weight"][tokens] + w["wpe.weight"][: len(tokens)]
-    for h in ("h.0", "h.1"):
-        qkv = np.hsplit(linear(norm(x, f"{h}.ln_1"), f"{h}.attn.c_attn"), 12)
-        x = x + linear(np.hstack([head(*qkv[i::4]) for i in range(4)]), f"{h}.attn.c_proj")
-        y = linear(norm(x, f"{h}.ln_2"), f"{h}.mlp.c_fc")
+    x = w["embedding.tokens"][tokens] + w["embedding.positions"][: len(tokens)]
+    for h in ("layers.0", "layers.1"):
+        normed = norm(x, f"{h}.attention_norm")
+        qkv = [np.hsplit(linear(normed, f"{h}.{name}"), 4) for name in ("query", "key", "value")]
+        x = x + linear(np.hstack([*map(head, *qkv)]), f"{h}.output")
+        y = linear(norm(x, f"{h}.mlp_norm"), f"{h}.up")
         y = y / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (y + 0.044715 * y**3)))
-        x = x + linear(y, f"{h}.mlp.c_proj")
-    return norm(x, "ln_f") @ w["wte.weight"].T
+        x = x + linear(y, f"{h}.down")
+    return norm(x, "head.norm") @ w["embedding.tokens"].T
 
 
 def numpy_loss(weights, batch):
@@ -57,9 +62,12 @@ def test_generation_is_greedy_and_stops_at_the_end_of_the_text():
     expected = list(b"go")
     for _ in range(6):
         expected.append(numpy_logits(TINY.weights, expected)[-1].argmax())
-    assert gpt2.generate(TINY, b"go", 6, 2) == expected
-    ending = TINY._replace(config=TINY.config._replace(eos_token_id=expected[-1]))
-    assert gpt2.generate(ending, b"go", 6, 2) == expected[: expected.index(expected[-1], 2)]
+    plan = models.Plan(tp=2)
+    assert fine_tuning.generate(TINY, b"go", 6, plan) == expected
+    ending = replace(TINY, config=replace(TINY.config, end_tokens=[expected[-1]]))
+    assert (
+        fine_tuning.generate(ending, b"go", 6, plan) == expected[: expected.index(expected[-1], 2)]
+    )
 
 
 @pytest.mark.parametrize(("tensor_parallel", "data_parallel"), [(2, 2), (4, 1), (1, 3)])
@@ -70,13 +78,13 @@ def test_fine_tuning_equals_one_replicas(tensor_parallel, data_parallel):
     np.testing.assert_allclose(found, expected, rtol=1e-5)
     for name in alone:
         # The keys' bias has no gradient but rounding noise, which Adam magnifies.
-        tolerance = 1e-3 if name.endswith("c_attn.bias") else 5e-5
+        tolerance = 1e-3 if name.endswith("key.bias") else 5e-5
         np.testing.assert_allclose(together[name], alone[name], atol=tolerance, err_msg=name)
 
 
 def test_the_gradient_is_that_of_numpys_loss_and_is_clipped():
     # Adam's first change is g / (|g| + epsilon), so a gradient clipped far below epsilon shows.
-    clip, rate = gpt2_programs.EPSILON * 1e-4, 1e4
+    clip, rate = models.AdamW().epsilon * 1e-4, 1e4
     [(loss, norm)], after = fine_tuned(TINY, BATCHES[:1], 2, 2, learning_rate=rate, clip=clip)
     direction = {name: np.float64(TINY.weights[name]) - after[name] for name in after}
     assert np.sqrt(sum((d * d).sum() for d in direction.values())) == pytest.approx(1, rel=1e-3)
@@ -91,13 +99,13 @@ def test_the_gradient_is_that_of_numpys_loss_and_is_clipped():
 
 @pytest.mark.parametrize(("replicas", "tensor_parallel"), [(4, 1), (4, 2), (4, 4), (6, 2), (64, 4)])
 def test_both_programs_are_clean(replicas, tensor_parallel):
-    training = gpt2_programs.Training(
-        TINY, replicas, tensor_parallel, share=1, length=8, **SETTINGS
-    )
-    assert rs.check(training.ir) == []
-    prediction = gpt2_programs.Prediction(TINY, tensor_parallel, 8)
-    assert rs.check(prediction.ir) == []
-    assert len(prediction.ir.main_graph.called_graphs) == 1
+    data_parallel = replicas // tensor_parallel
+    training = training_of(TINY, (data_parallel, 9), tensor_parallel, data_parallel, **SETTINGS)
+    assert rs.check(training.ir, options=training.options) == []
+    prediction = models.Prediction(TINY, models.Plan(tp=tensor_parallel), 8)
+    assert rs.check(prediction.ir, options=prediction.options) == []
+    # One graph for the embedding, and one for all layers.
+    assert len(prediction.ir.main_graph.called_graphs) == 2
 
 
 @pytest.mark.parametrize(("flags", "replicas"), [([], 4), (["--steps", 0], 2)])
@@ -106,9 +114,9 @@ def test_the_check_command_finds_it_clean(flags, replicas):
     assert json.loads(result.stdout) == {"replicas": replicas, "findings": []}
 
 
-def test_a_step_makes_four_calls_a_layer_and_three_more():
+def test_a_step_makes_five_calls_a_layer_and_ten_more():
     result = cli("schedule", "--json", "-n", 4, GPT2, "--tiny")
-    assert json.loads(result.stdout)["mpi_calls"] == 4 * TINY.config.n_layer + 3
+    assert json.loads(result.stdout)["mpi_calls"] == 5 * TINY.config.layers + 10
 
 
 def test_the_tiny_model_learns_its_text():
@@ -127,7 +135,7 @@ def main(monkeypatch, capsys, tmp_path):
     def run(*arguments, replicas=1):
         monkeypatch.setattr(rs, "available_replicas", lambda: replicas)
         monkeypatch.setattr(sys, "argv", ["gpt2.py", *map(str, arguments)])
-        gpt2.main()
+        fine_tuning.main(gpt2.EXAMPLE)
         return capsys.readouterr().out
 
     return run
@@ -161,7 +169,7 @@ def test_a_byte_order_mark_and_windows_line_ends_change_nothing(main, tmp_path):
 def test_bad_input_is_named(main, tmp_path, arguments, replicas, message):
     for name, data in {"short": b"short", "empty": b"", "wide": "a".encode("utf-16")}.items():
         (tmp_path / name).write_bytes(data)
-    with pytest.raises(gpt2_weights.InputError, match=message):
+    with pytest.raises(models.ModelError, match=message):
         main("--tiny", *arguments, replicas=replicas)
 
 
@@ -188,10 +196,10 @@ def test_an_error_is_one_line_under_the_launcher():
 
 
 def test_only_a_pretrained_model_needs_the_extra(main, monkeypatch):
-    for package in ("huggingface_hub", "safetensors", "tokenizers"):
+    for package in ("huggingface_hub", "tokenizers"):
         monkeypatch.setitem(sys.modules, package, None)
     assert main("--tiny", "--steps", 0, "--tokens", 1).startswith("Every replica")
-    with pytest.raises(gpt2_weights.InputError, match=r"huggingface_hub.*\[gpt2\]"):
+    with pytest.raises(models.ModelError, match=r"huggingface_hub.*\[models\]"):
         main()
 
 
@@ -202,9 +210,8 @@ def folder(tmp_path):
     tokenizers = pytest.importorskip("tokenizers")
     folder = tmp_path / "model"
     folder.mkdir()
-    stored = {f"transformer.{name}": data for name, data in TINY.weights.items()}
-    pytest.importorskip("safetensors.numpy").save_file(stored, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(TINY.config._asdict()), encoding="utf-8-sig")
+    models.save_pretrained(TINY, folder)
+    (folder / "config.json").write_text(json.dumps(SETTINGS_JSON), encoding="utf-8-sig")
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(256)}))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -223,7 +230,7 @@ def test_truncation_and_padding_stored_with_the_tokenizer_are_ignored(folder):
     stored.enable_truncation(100)
     stored.enable_padding(length=100)
     stored.save(path)
-    tokenizer = gpt2_weights.load(folder).tokenizer
+    _, tokenizer, _ = files.load(folder)
     assert tokenizer.encode("7 8") == [7, 8]
     assert tokenizer.encode("7 8 " * 5000) == [7, 8] * 5000
 
@@ -234,18 +241,18 @@ def test_a_saved_model_keeps_what_it_learnt_and_is_never_overwritten(main, folde
     tuning = ["--text", "text", "--length", 8, "--learning-rate", 0.003, "--save", "tuned"]
     assert main("--model", folder, *prompt, *tuning, replicas=4).endswith("1 2 3 1 2 3\n")
     assert main("--model", "tuned", *prompt) == "1 2 3 1 2 3\n"
-    with pytest.raises(gpt2_weights.InputError, match="tuned is not empty"):
+    with pytest.raises(models.ModelError, match="tuned is not empty"):
         main("--model", folder, *prompt, *tuning)
 
 
-@pytest.mark.parametrize("name", gpt2_weights.FILES)
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
 def test_a_damaged_or_missing_file_is_named(folder, name):
     (folder / name).write_text("damaged")
-    with pytest.raises(gpt2_weights.InputError, match=f"Cannot read .*{name}"):
-        gpt2_weights.load(folder)
+    with pytest.raises(models.ModelError, match=f"Cannot read .*{name}"):
+        files.load(folder)
     (folder / name).unlink()
-    with pytest.raises(gpt2_weights.InputError, match=f"{name}: .*No such file"):
-        gpt2_weights.load(folder)
+    with pytest.raises(models.ModelError, match=f"{name}: .*No such file"):
+        files.load(folder)
 
 
 @pytest.mark.parametrize(
@@ -253,11 +260,11 @@ def test_a_damaged_or_missing_file_is_named(folder, name):
     [({"model_type": "bert"}, "model_type is 'bert'"), ({"n_layer": 3}, "no h.2.ln_1.weight")],
 )
 def test_another_kind_of_model_is_refused(folder, change, message):
-    (folder / "config.json").write_text(json.dumps(TINY.config._asdict() | change))
-    with pytest.raises(gpt2_weights.InputError, match=message):
-        gpt2_weights.load(folder)
+    (folder / "config.json").write_text(json.dumps(SETTINGS_JSON | change))
+    with pytest.raises(models.ModelError, match=message):
+        files.load(folder)
 
 
 def test_a_mistyped_folder_is_named(folder):
-    with pytest.raises(gpt2_weights.InputError, match="absent' is not a folder"):
-        gpt2_weights.load(str(folder / "absent"))
+    with pytest.raises(models.ModelError, match="absent' is not a folder"):
+        files.load(str(folder / "absent"))

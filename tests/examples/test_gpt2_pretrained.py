@@ -5,7 +5,8 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
-from tests.examples.gpt2_support import fine_tuned, gpt2, gpt2_weights, logits_of
+from replicasim import models
+from tests.examples.gpt2_support import files, fine_tuned, fine_tuning, logits_of
 
 pytestmark = [
     pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers and PyTorch"),
@@ -26,7 +27,13 @@ TEXT = (
 
 @pytest.fixture(scope="module")
 def model():
-    return gpt2_weights.load(NAME)
+    return models.load_pretrained(NAME)
+
+
+@pytest.fixture(scope="module")
+def encode():
+    _, tokenizer, _ = files.load(NAME)
+    return tokenizer.encode
 
 
 @pytest.fixture
@@ -39,13 +46,13 @@ def reference():
 
 
 @pytest.mark.parametrize("tensor_parallel", [1, 2, 4])
-def test_logits_and_greedy_text_equal_transformers(model, reference, tensor_parallel):
+def test_logits_and_greedy_text_equal_transformers(model, encode, reference, tensor_parallel):
     import torch
     from transformers import AutoTokenizer
 
     prompt = AutoTokenizer.from_pretrained(NAME)(PROMPT, return_tensors="pt")
     expected = reference.generate(**prompt, max_new_tokens=12, do_sample=False)
-    tokens = gpt2.generate(model, model.tokenizer.encode(PROMPT), 12, tensor_parallel)
+    tokens = fine_tuning.generate(model, encode(PROMPT), 12, models.Plan(tp=tensor_parallel))
     assert tokens == expected[0].tolist()
     with torch.no_grad():
         logits = reference(expected).logits[0].numpy()
@@ -68,8 +75,8 @@ def pytorch_figures(reference, batches, learning_rate, clip):
         yield loss.item(), norm.item()
 
 
-def test_fine_tuning_equals_one_replicas_and_pytorchs(model, reference):
-    batches = np.reshape(model.tokenizer.encode(TEXT)[:90], (5, 2, 9))
+def test_fine_tuning_equals_one_replicas_and_pytorchs(model, encode, reference):
+    batches = np.reshape(encode(TEXT)[:90], (5, 2, 9))
     settings = {"learning_rate": 5e-5, "clip": 1.0}
     found, _ = fine_tuned(model, batches, 2, 2, **settings)
     print(f"\nLoss and gradient norm at 2 x 2:\n{found}")

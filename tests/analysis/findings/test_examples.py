@@ -21,6 +21,8 @@ COMMANDS = [
     "digits_sharded.py",
     "custom_op.py",
     "gpt2.py --tiny",
+    "llama.py --tiny",
+    "transformer.py --tp 2 --zero 3 --layers 1",
 ]
 
 
@@ -76,7 +78,7 @@ def with_replaced(compiled, old, new):
 
 
 def test_every_example_is_listed():
-    scripts = {path.name for path in EXAMPLES.glob("*.py") if "Session(" in path.read_text()}
+    scripts = {path.name for path in EXAMPLES.glob("*.py") if '"__main__"' in path.read_text()}
     assert scripts == {command.split()[0] for command in COMMANDS}
 
 

@@ -1,10 +1,10 @@
-"""The GPT-2 example's command line, and the checks that come before any replica starts."""
+"""The fine-tuning examples' command line, and the checks that come before any replica starts."""
 
 import argparse
 import math
 from pathlib import Path
 
-from gpt2_weights import InputError
+from replicasim.models import ModelError
 
 # A random model has nothing to say until it has learnt something.
 TINY_TEXT = (
@@ -39,12 +39,14 @@ def positive_number(text):
     return float(text)
 
 
-def parse(description, replicas):
-    parser = argparse.ArgumentParser(description=description)
+def parse(example, replicas):
+    parser = argparse.ArgumentParser(description=example.description)
     source = parser.add_mutually_exclusive_group().add_argument
-    source("--model", default="distilbert/distilgpt2", help="a folder, or a name on the hub")
+    source("--model", default=example.model, help="a folder, or a name on the hub")
     source("--tiny", action="store_true", help="a small random model that needs no download")
     parser.add_argument("--tensor-parallel", type=size, help="replicas that split each layer")
+    parser.add_argument("--pipeline-parallel", type=size, default=1, help="stages of layers")
+    parser.add_argument("--dtype", choices=("fp32", "bf16"), default="fp32", help="to compute in")
 
     generating = parser.add_argument_group("generating").add_argument
     generating("--prompt", help="the text to continue")
@@ -68,12 +70,17 @@ def parse(description, replicas):
     for name, (pretrained, tiny) in DEFAULTS.items():
         if getattr(args, name) is None:
             setattr(args, name, tiny if args.tiny else pretrained)
-    args.tensor_parallel = args.tensor_parallel or math.gcd(replicas, 2)
-    if replicas % args.tensor_parallel:
-        raise InputError(
-            f"--tensor-parallel {args.tensor_parallel} does not divide the replica count, "
-            f"{replicas}. Set that with: replicasim run -n N"
-        )
+    left = replicas
+    for flag in ("pipeline", "tensor"):
+        name = f"{flag}_parallel"
+        setattr(args, name, getattr(args, name) or math.gcd(left, example.tensor_parallel))
+        if left % getattr(args, name):
+            what = "the replica count" if left == replicas else "the replicas of a stage"
+            raise ModelError(
+                f"--{flag}-parallel {getattr(args, name)} does not divide {what}, "
+                f"{left}. Set that with: replicasim run -n N"
+            )
+        left //= getattr(args, name)
     return args
 
 
@@ -84,29 +91,29 @@ def training_text(args):
     try:
         return args.text.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise InputError(f"Cannot read {args.text}: {error.strerror}.") from None
+        raise ModelError(f"Cannot read {args.text}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise InputError(f"{args.text} is not UTF-8 text. Save it as UTF-8.") from None
+        raise ModelError(f"{args.text} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def check_fit(args, config, prompt, text):
     """Refuse what the model cannot take. `prompt` and `text` are tokens, and `text` may be None."""
-    limit = f"the model's {config.n_positions} positions"
-    if config.n_head % args.tensor_parallel:
-        raise InputError(
+    limit = f"the model's {config.positions} positions"
+    if config.heads % args.tensor_parallel:
+        raise ModelError(
             f"--tensor-parallel {args.tensor_parallel} does not divide "
-            f"the model's {config.n_head} heads."
+            f"the model's {config.heads} heads."
         )
     if not prompt:
-        raise InputError("The prompt is empty: give the model something to continue.")
-    if len(prompt) + args.tokens > config.n_positions:
-        raise InputError(
+        raise ModelError("The prompt is empty: give the model something to continue.")
+    if len(prompt) + args.tokens > config.positions:
+        raise ModelError(
             f"The prompt's {len(prompt)} tokens and --tokens {args.tokens} exceed {limit}."
         )
-    if text is not None and args.length > config.n_positions:
-        raise InputError(f"--length {args.length} exceeds {limit}.")
+    if text is not None and args.length > config.positions:
+        raise ModelError(f"--length {args.length} exceeds {limit}.")
     if text is not None and len(text) <= args.length:
-        raise InputError(
+        raise ModelError(
             f"The text is too short: it has {len(text)} tokens, "
             f"and --length {args.length} needs {args.length + 1}."
         )
