@@ -1,17 +1,11 @@
 """Cross-entropy over a vocabulary that the tensor-parallel group may split."""
 
-from typing import Literal
-
 import numpy as np
 
 import replicasim as rs
 from replicasim import ReplicaGrouping, Tensor, ops
 from replicasim.models._transformer import integers
 from replicasim.ops import collectives, var_updates
-
-
-def all_reduced(t: Tensor, group: ReplicaGrouping, op: Literal["add", "max"] = "add") -> Tensor:
-    return t if group.group_size == 1 else collectives.replicated_all_reduce(t, op, group)
 
 
 def cross_entropy(
@@ -28,16 +22,17 @@ def cross_entropy(
     if vocab % group.group_size:
         is_token = ops.less(first + np.arange(width), integers(vocab))
         x += ops.where(is_token, rs.constant(0.0), rs.constant(-np.inf))
-    x += -all_reduced(ops.max(x, axis=1, keepdims=True), group, "max")
+    x += -collectives.replicated_all_reduce(ops.max(x, axis=1, keepdims=True), "max", group)
 
     # Where each target's logit lies in the flat `x`, or -1 if another member has it.
     column = targets - first
     is_own = ops.logical_and(ops.greater(column, integers(-1)), ops.less(column, integers(width)))
     starts = rs.constant(np.arange(rows) * width, rs.int64)
     places = ops.where(is_own, starts + ops.cast(column, rs.int64), rs.constant(-1, rs.int64))
-    picked = all_reduced(ops.gather(x.flatten_(), places, zero_OOR=True), group)
+    own = ops.gather(x.flatten_(), places, zero_OOR=True)
+    picked = collectives.replicated_all_reduce(own, "add", group)
 
-    total = all_reduced(ops.sum(ops.exp_(x), axis=1), group)
+    total = collectives.replicated_all_reduce(ops.sum(ops.exp_(x), axis=1), "add", group)
     var_updates.accumulator_scale_(x, (scale / total)[:, None])
     var_updates.sparse_accumulate_(x.flatten_(), rs.constant(np.full(rows, -scale)), places)
     return ops.sum(ops.log(total) - picked), ops.cast(x, logits.dtype)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import replicasim as rs
 from replicasim import Tensor, ops
 from replicasim.models._errors import ModelError
-from replicasim.models._loss import all_reduced
 from replicasim.models._parameters import Values
 from replicasim.models._plan import Mesh
 from replicasim.models._transformer import Tensors
@@ -54,7 +53,7 @@ def global_norm(gradients: Values, mesh: Mesh) -> Tensor:
             copies *= parameter.data_group.group_size
         squares.setdefault(copies, []).append(ops.sumsquare(gradient))
     own = ops.add_n([ops.add_n(terms) / copies for copies, terms in squares.items()])
-    return ops.sqrt(all_reduced(own, group))
+    return ops.sqrt(ops.collectives.replicated_all_reduce(own, "add", group))
 
 
 def update(optimizer: AdamW, gradients: Values, norm: Tensor, scale: float, state: Tensors) -> None:

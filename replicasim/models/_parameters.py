@@ -9,7 +9,6 @@ import replicasim as rs
 from replicasim import ReplicaGrouping, Tensor
 from replicasim._ir.variables import Variable
 from replicasim._support.arrays import Array, Shape
-from replicasim.models._loss import all_reduced
 from replicasim.models._plan import Mesh
 from replicasim.models._transformer import in_dtype
 from replicasim.models._weights import OUTPUT, TOKENS, Weight, weights_of_part
@@ -132,7 +131,7 @@ def summed_gradients(gradients: Values, dtype: rs.dtype) -> Values:
 
 def summed_over_positions(gradients: Values, mesh: Mesh) -> Values:
     """Under sequence parallelism, a weight that is not cut has met only some of the positions."""
-    return {
-        p: all_reduced(t, mesh.tensor) if p.weight.wide_axis is None else t
-        for p, t in gradients.items()
+    whole = {p: t for p, t in gradients.items() if p.weight.wide_axis is None}
+    return gradients | {
+        p: collectives.replicated_all_reduce(t, "add", mesh.tensor) for p, t in whole.items()
     }

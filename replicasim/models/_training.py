@@ -11,7 +11,6 @@ from replicasim._ir.variables import Variable
 from replicasim._support.arrays import Array
 from replicasim.models._blocks import KINDS, Block
 from replicasim.models._errors import ModelError
-from replicasim.models._loss import all_reduced
 from replicasim.models._optimizer import AdamW, global_norm, loss_scale, update
 from replicasim.models._parallel import apply_plan
 from replicasim.models._parameters import Parameter, parameters_of, summed_over_positions
@@ -94,7 +93,8 @@ class Training(ModelProgram):
         update(self._optimizer, gradients, norm, self._scale, state)
 
         if stage.number == plan.pp - 1:
-            losses = all_reduced(losses, mesh.data) / (plan.global_batch * mesh.seq)
+            losses = ops.collectives.replicated_all_reduce(losses, "add", mesh.data)
+            losses = losses / (plan.global_batch * mesh.seq)
         if plan.pp > 1:
             losses = ops.collectives.replicated_broadcast(losses, plan.pp - 1, mesh.pipeline)
         ops.host_store(self._loss, losses)
