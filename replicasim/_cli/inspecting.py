@@ -25,11 +25,10 @@ from replicasim._cli.script import (
 from replicasim._ir.ir import Ir
 from replicasim._passes.pipeline import Compiled
 from replicasim._reports.compilation import Compilation
-from replicasim._runtime.control.shipping import INSTALLED
 from replicasim._runtime.launch import environment, start
 from replicasim._runtime.launch.abort import INTERRUPTED
 from replicasim._support import script_context
-from replicasim._support.source import user_line
+from replicasim._support.source import is_installed, user_line
 from replicasim._support.words import counted
 from replicasim.errors import ProgramError
 
@@ -161,12 +160,11 @@ def echo_json(value: object) -> None:
 def _afresh() -> Iterator[None]:
     """Afterwards forget the user's own modules, which may have kept the replica count."""
     before, path = set(sys.modules), list(sys.path)
-    libraries = tuple(os.path.join(home, "") for home in [*INSTALLED, *replicasim.__path__])
     with chdir("."):
         yield
     sys.path[:] = path
     files = {name: getattr(sys.modules[name], "__file__", "") for name in set(sys.modules) - before}
-    own = [n for n, f in files.items() if str(f).endswith(".py") and not f.startswith(libraries)]
+    own = [n for n, f in files.items() if str(f).endswith(".py") and not is_installed(f)]
     for name in own:
         module, (package, _, member) = sys.modules.pop(name), name.rpartition(".")
         # A folder without an `__init__.py` stays imported, and would still hold the old module.

@@ -4,11 +4,12 @@ import json
 import os
 import re
 from collections import Counter
-from difflib import get_close_matches
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
+
+from replicasim._support.words import did_you_mean
 
 VERSION = 1
 _MOST_FILE_BYTES = 2**20
@@ -175,9 +176,8 @@ def _explained(error: str, value: Any) -> str:
         name, names = repr(".".join([*path, key[2]])), kind.__struct_fields__
         if key[1] == "missing":
             return f"{name} is missing."
-        close = get_close_matches(key[2], names, 1)
-        hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(names)}."
-        return f"{name} is not a field. {hint}"
+        hint = did_you_mean(key[2], names) or f" Choose from {', '.join(names)}."
+        return f"{name} is not a field.{hint}"
     need = "an object in braces" if isinstance(kind, type) else kind.__metadata__[0].description
     if ">=" in fault and value <= 0:
         need = "more than 0" if kind.__metadata__[0].ge else "0 or more"

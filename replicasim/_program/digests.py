@@ -6,8 +6,6 @@ says nothing of a function's code. Nor will a pickle, which depends on which obj
 
 import hashlib
 import re
-import site
-import sysconfig
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
@@ -19,12 +17,10 @@ import numpy as np
 
 from replicasim._ir.handle import Handle
 from replicasim._support.arrays import from_torch
-from replicasim._support.source import is_internal
+from replicasim._support.source import is_installed
 
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _PLAIN = (str, bytes, int, float, complex, range, slice, Enum, np.dtype, type(None))
-# Installed code is the same on every rank, so the names that it uses need not be followed.
-_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 # Below this depth only types count, which keeps a long chain of objects off the call stack.
 _DEEPEST = 60
 
@@ -86,12 +82,12 @@ class Digests:
         with suppress(Exception):
             # What would be sent to a replica: how to rebuild the object, and its state.
             return [self.of(value.__reduce_ex__(2))]
-        return [_ADDRESS.sub("", repr(value))]
+        return [ADDRESS.sub("", repr(value))]
 
     def _function(self, function: FunctionType) -> list[str]:
         code = function.__code__
-        installed = code.co_filename.startswith(_INSTALLED) or is_internal(code.co_filename)
-        names = () if installed else _names_in(code)
+        # Installed code is the same on every rank, so the names that it uses need not be followed.
+        names = () if is_installed(code.co_filename) else _names_in(code)
         found = {name: function.__globals__[name] for name in names if name in function.__globals__}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):

@@ -1,13 +1,12 @@
 """A program as lines of text, for telling whether two processes built the same one."""
 
 import hashlib
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from itertools import zip_longest
 from typing import NamedTuple
 
-from replicasim._program.digests import Digests
+from replicasim._program.digests import ADDRESS, Digests
 from replicasim._program.program import Block, Program, Step
 from replicasim._program.storage import Buffer, View
 
@@ -31,9 +30,6 @@ class Outline(NamedTuple):
     structure: list[Line]
     # The values of constants, and of the data that kernels refer to. Variables' are left out.
     data: list[Line]
-
-
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 def outline(program: Program) -> Outline:
@@ -84,7 +80,7 @@ def outline(program: Program) -> Outline:
 def _text(step: Step) -> str:
     attributes = (f"{f.name}={getattr(step.op, f.name)}" for f in fields(step.op))  # type: ignore[arg-type]
     operands = [*(str(view.spec) for view in step.inputs), *attributes]
-    return _ADDRESS.sub("", f"{step.op.label}({', '.join(operands)})")
+    return ADDRESS.sub("", f"{step.op.label}({', '.join(operands)})")
 
 
 def digest(lines: Sequence[Line]) -> bytes:

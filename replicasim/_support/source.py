@@ -2,12 +2,16 @@
 
 import contextlib
 import os
+import site
 import sys
+import sysconfig
 import traceback
 from types import FrameType
 from typing import NamedTuple
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_HOMES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_INSTALLED = (_PACKAGE, *(os.path.join(home, "") for home in _HOMES))
 _MODELS = os.path.join(_PACKAGE, "models", "")
 
 
@@ -22,6 +26,11 @@ class Source(NamedTuple):
 def is_internal(file: str) -> bool:
     """Whether a frame of this file is ours, or one that our decorators put on the stack."""
     return file.startswith(_PACKAGE) or file == contextlib.__file__
+
+
+def is_installed(file: str) -> bool:
+    """Whether a file is Python's, an installed library's or ours, and so not the user's."""
+    return file.startswith(_INSTALLED)
 
 
 def user_line(or_models: bool = False) -> Source:

@@ -1,6 +1,7 @@
 """Numbers as messages give them."""
 
 from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
 from itertools import groupby
 
 
@@ -24,6 +25,11 @@ def counted(count: int, noun: str) -> str:
 def first_few(names: Sequence[str], most: int) -> str:
     """Such as `a, b and 3 more`."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def did_you_mean(name: str, names: Iterable[str]) -> str:
+    """A sentence to append, with the space before it, or nothing if no name is close."""
+    return "".join(f" Did you mean {close!r}?" for close in get_close_matches(name, list(names), 1))
 
 
 def printable(text: str) -> str:

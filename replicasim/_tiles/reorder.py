@@ -1,6 +1,5 @@
 """The collective-balanced reorder, which decides what each shard of a tensor holds."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import pairwise
@@ -8,16 +7,13 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from replicasim._support.arrays import Array, Call
 from replicasim._tiles.copies import Copy, member_copies, shard_length, share, tiles_cut_alike
 from replicasim._tiles.cover import SMALL_TENSOR, indices_on, tile_table
 from replicasim._tiles.layouts import from_intervals
 from replicasim._tiles.mapping import TileMapping
 from replicasim._tiles.pieces import Indices, Piece
-
-Array = NDArray[Any]
-Call = Callable[[], object]
 
 # A bound strided copy, with its two views, takes about as much memory as this many indices.
 _INDICES_PER_COPY = 64

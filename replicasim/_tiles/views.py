@@ -8,10 +8,9 @@ from functools import lru_cache
 from itertools import islice
 from math import prod
 
+from replicasim._support.arrays import Shape
 from replicasim._tiles.cover import Cover
 from replicasim._tiles.pieces import Loop, Piece, make_piece, select, split_at_rows
-
-Shape = tuple[int, ...]
 
 # A run of consecutive elements is at most 2 * rank - 1 boxes; this leaves room for chains of views.
 _PIECES_PER_TILE = 32

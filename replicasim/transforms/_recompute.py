@@ -1,7 +1,6 @@
 """Recomputation: the backward pass runs forward ops again, so their results need not be saved."""
 
 from collections.abc import Callable, Iterable, Iterator
-from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from replicasim import ops
@@ -11,6 +10,7 @@ from replicasim._ir.node import Node, check_tensors
 from replicasim._ir.op import Op
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.tracing import input_like
+from replicasim._support.words import did_you_mean
 from replicasim.ops._control.graph_ops import GraphCall
 from replicasim.transforms._backward import callees_deepest_first, check_pure
 from replicasim.transforms._grad_info import ExpectedConnectionType, GradGraphInfo, boundary
@@ -70,7 +70,7 @@ def _graphs_that_hold(graph: Graph, wanted: set[Tensor | str]) -> set[Graph]:
     names = {*_op_names(Op), *(node.op.label for g in reached for node in g._nodes)}
     for item in wanted:
         if isinstance(item, str) and item not in names:
-            guess = "".join(f" Did you mean '{n}'?" for n in get_close_matches(item, names, 1))
+            guess = did_you_mean(item, names)
             raise ValueError(f"keep holds '{item}', which is the name of no op.{guess}")
         if not isinstance(item, str) and not (isinstance(item, Tensor) and item._graph in reached):
             raise ValueError(

@@ -1,9 +1,7 @@
 """A program as bytes, for ranks that do not have the user's files."""
 
 import pickle
-import site
 import sys
-import sysconfig
 from collections.abc import Callable
 from functools import cache
 from importlib import machinery, metadata
@@ -16,10 +14,8 @@ import cloudpickle
 from replicasim._passes.pipeline import collector_paused
 from replicasim._program.program import Program, walk
 from replicasim._runtime.execute.report import describe
-from replicasim._support.source import is_internal
+from replicasim._support.source import is_installed
 from replicasim.errors import ProgramError
-
-INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
 class _Outside(NamedTuple):
@@ -89,8 +85,7 @@ def _outside_imports() -> _Outside:
         for name, module in list(sys.modules.items())
         if type(module) is ModuleType
         and (file := vars(module).get("__file__") or "")
-        and not file.startswith(INSTALLED)
-        and not is_internal(file)
+        and not is_installed(file)
         and module.__name__ == name
     }
     # Compiled code cannot be sent, so its package is a library even if no installer recorded it.
