@@ -26,7 +26,7 @@ class Cost:
     elements: float = 0
     # Elements of `exp`. A slower function counts as several.
     exponentials: float = 0
-    # Elements converted to or from float16.
+    # Elements converted to or from float16, or as much other conversion.
     conversions: float = 0
     # Of matrix products in float32, and the bytes of their operands, which BLAS repacks.
     flops: float = 0
@@ -96,9 +96,13 @@ def exponentials(x: TensorSpec, each: float = 1) -> Cost:
     return Cost(exponentials=each * x.nbytes / 4)
 
 
+# The time to convert an element, against that for float16.
+_CONVERSIONS = {"float16": 1, "bfloat16": 0.4}
+
+
 def copy(out: TensorSpec, x: TensorSpec) -> Cost:
     """One copy, which may convert the dtype."""
-    halves = (out.dtype.name == "float16") != (x.dtype.name == "float16")
+    halves = sum(_CONVERSIONS.get(s.dtype.name, 0) for s in (out, x) if out.dtype is not x.dtype)
     return Cost(calls=0.5, streamed=out.nbytes + x.nbytes, conversions=out.nelms * halves)
 
 

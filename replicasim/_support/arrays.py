@@ -17,7 +17,8 @@ def ml_dtype(name: str) -> np.dtype[Any]:
     """A dtype of ml_dtypes. Importing that can take half a second, so it waits for this call."""
     import ml_dtypes
 
-    return np.dtype(getattr(ml_dtypes, name))
+    scalar: type[np.generic] = getattr(ml_dtypes, name)
+    return np.dtype(scalar)
 
 
 def from_torch(data: Any) -> Any:

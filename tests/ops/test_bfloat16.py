@@ -62,8 +62,10 @@ CASES = {
     ),
     "add_n": (lambda *ts: ops.add_n(ts), M, M),
     "all_reduce": (lambda *ts: collectives.all_reduce(ts, [0, 0, 0])[0], M, M, M),
+    "attention": (partial(ops.attention, causal=True), *[(2, 3, 4)] * 3),
     "average_pool": (partial(ops.average_pool, kernel_size=(2, 2)), IMAGE),
     "batch_norm_inference": (ops.batch_norm_inference, IMAGE, *[(2,)] * 4),
+    "broadcast_to": (partial(ops.broadcast_to, shape=M), ROW),
     "cast": (lambda x: ops.cast(ops.cast(x, rs.float16), x.dtype), M),
     "cast to integers": (partial(ops.cast, data_type=rs.int32), M),
     "clip": (partial(ops.clip, min=0.75, max=1.5), M),
@@ -74,6 +76,7 @@ CASES = {
     "dropout": (lambda x: ops.dropout(x, seed(), 0.3), M),
     "dynamic_slice": (lambda x: ops.dynamic_slice(x, ints(1), [0], [2], False), M),
     "dynamic_update": (lambda x, y: ops.dynamic_update(x, ints(1), y, [0], [1], False), M, (1, 4)),
+    "einsum": (partial(ops.einsum, "ij,kj->ik"), M, M),
     "float8": (through_float8, M),
     "gather": (lambda x: ops.gather(x, ints(2, 0, 2)), M),
     "greater": (ops.greater, M, M),
@@ -89,21 +92,29 @@ CASES = {
     ),
     "lamb_updater": (partial(updates.lamb_updater, weight_decay=0.1), M, M, M),
     "layer_norm": (ops.layer_norm, M, ROW, ROW),
+    "less": (ops.less, M, M),
     "max_pool": (partial(ops.max_pool, kernel_size=(2, 2)), IMAGE),
     "maximum": (ops.maximum, M, M),
+    "minimum": (ops.minimum, M, M),
     "nll_loss": (lambda p: ops.nll_loss(p, ints(1, 3, 0)), M),
     "nll_loss_with_softmax_grad": (
         lambda p: ops.nll_loss_with_softmax_grad(p, ints(1, 3, 0))[1],
         M,
     ),
     "onehot": (lambda values: ops.onehot(ints(1, 0), rs.constant(3), values, 1), (2,)),
+    "pad": (partial(ops.pad, pad_width=1, constant_values=0.3), M),
     "pow": (ops.pow, M, M),
     "random_normal": (lambda x: ops.random_normal(seed(), M, dtype=x.dtype), M),
     "random_uniform": (lambda x: ops.random_uniform(seed(), M, dtype=x.dtype), M),
     "reshape": (partial(ops.reshape, shape=(2, 6)), M),
+    "rms_norm": (ops.rms_norm, M, ROW),
     "roi_align": (
         lambda x: ops.roi_align(x, rs.constant([[0, 0.5, 3, 2]], x.dtype), ints(0), (2, 2), 1, 2),
         IMAGE,
+    ),
+    "rotary_embedding": (
+        lambda x: ops.rotary_embedding(x, *ops.rotary_tables(ints(0, 1, 5), 4)),
+        M,
     ),
     "scaled_add with factors": (partial(ops.scaled_add, a=0.3), M, M),
     "scatter": (lambda x, y: ops.scatter(x, ints([2, 0, 1, 1]), y), M, (1, 4)),
@@ -111,10 +122,13 @@ CASES = {
         lambda x: ops.scatter_reduce(x, ints(1, 0, 1, 1), "sum", axis_size=2),
         ROW,
     ),
+    "shaped_dropout": (lambda x: ops.shaped_dropout(x, seed(), ROW, 0.3), M),
     "softmax": (partial(ops.softmax, axis=1), M),
     "sparse_accumulate_": (lambda x, y: updates.sparse_accumulate_(x, y, ints(2, 0, 2)), M, M),
     "split": (lambda x: ops.split(x, 2, 1)[1], M),
+    "stack": (lambda *ts: ops.stack(ts), M, M),
     "subsample": (partial(ops.subsample, strides=[2, 3]), M),
+    "tied_gather": (lambda x: ops.tied_gather(x, ints(2, 0, 2)), M),
     "topk": (lambda x: ops.topk(x, 2, 1, True, True)[0], M),
     "where": (lambda x, y: ops.where(ops.greater(x, y), x, y), M, M),
 }
@@ -190,6 +204,23 @@ def test_wide_numbers_are_not_rounded_to_float32_on_the_way(x):
     above = 2.0 ** math.floor(math.log2(x)) * (1 + 2.0**-7)
     cast, constant = evaluate(lambda t: [ops.cast(t, rs.bfloat16), rs.constant(x, rs.bfloat16)], x)
     assert float(cast) == float(constant) == above
+
+
+def test_collectives_move_it_as_they_do_float32():
+    def program(x):
+        return [
+            collectives.replicated_all_gather(x),
+            collectives.replicated_all_to_all(x, 1, 0),
+            collectives.replicated_broadcast(x, 1),
+            collectives.replicated_permute(x, [(0, 1)]),
+            collectives.replicated_reduce_scatter(x, "mean", axis=1),
+            collectives.replicated_slice(x, 1),
+        ]
+
+    (x,) = inputs_for([(2, *M)])
+    results, expected = (evaluate(program, x.astype(d), replicas=2) for d in (bfloat16, np.float32))
+    for found, wide in zip(results, expected, strict=True):
+        assert_same(found, wide.astype(bfloat16))
 
 
 def test_it_prints_as_a_float(capfd):

@@ -114,8 +114,8 @@ def matmul(
     Products of 16-bit floats are summed in float32, whatever `partials_type` says.
     """
     check_tensors(lhs=lhs, rhs=rhs)
-    if partials_type not in (None, dtypes.float16, dtypes.float32):
-        raise ValueError(f"partials_type must be float16 or float32, not {partials_type!r}.")
+    if partials_type not in (None, dtypes.bfloat16, dtypes.float16, dtypes.float32):
+        raise ValueError(f"partials_type must be a 16- or 32-bit float, not {partials_type!r}.")
     default = lhs.ir._settings.matmul_partials
     if partials_type is None and default.lower() not in ("", "float", "half"):
         raise ValueError(f"partialsTypeMatMuls must be 'float' or 'half', not {default!r}.")
