@@ -20,6 +20,7 @@ FORMAT, VERSION = "replicasim-checkpoint", "1"
 
 def open_tensors(path: Path) -> tuple[Any, dict[str, Shape]]:
     """A mapped safetensors file, which outlasts its path, and the shapes of its tensors."""
+    import ml_dtypes  # noqa: F401  NumPy knows bfloat16 only after this import.
     from safetensors import safe_open
 
     file: Any = safe_open(path, "numpy")

@@ -3,6 +3,7 @@
 import inspect
 import math
 import re
+import sys
 import tempfile
 from functools import partial
 
@@ -16,6 +17,7 @@ from replicasim.ops import collectives
 from replicasim.ops import var_updates as updates
 from tests.harness import evaluate, store
 from tests.ops.basic_cases import assert_same
+from tests.processes import execute
 
 M, ROW, IMAGE, FILTER = (3, 4), (4,), (1, 2, 4, 4), (2, 2, 2, 2)
 
@@ -269,3 +271,11 @@ def test_a_torch_tensor_takes_an_output():
     with rs.Session(ir) as session:
         session.run_with_outputs({}, {stream: out})
     assert out.tolist() == [1.5, -3]
+
+
+def test_a_model_file_opens_in_a_process_that_has_not_met_bfloat16(tmp_path):
+    files = pytest.importorskip("safetensors.numpy")
+    files.save_file({"x": np.array([1.5], bfloat16)}, tmp_path / "x")
+    script = "from replicasim.models._checkpoint import open_tensors; import sys\n"
+    script += "print(open_tensors(sys.argv[1])[0].get_tensor('x').tolist())"
+    assert execute(sys.executable, "-c", script, str(tmp_path / "x")).stdout == "[1.5]\n"
