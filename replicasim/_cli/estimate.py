@@ -76,7 +76,7 @@ def estimate(
     warnings = [ignored_counts(asked, replicas) for replicas, asked in ignored.items()]
     for warning in warnings:
         click.echo(f"warning: {warning}", err=True)
-    assumptions = report.assumptions(machine)
+    assumptions = report.assumptions(machine, any(entry["roles"] for entry in estimates.values()))
     if as_json:
         described = {"machine": machine.as_json(), "assumptions": assumptions, "warnings": warnings}
         echo_json({"estimates": list(estimates.values())} | described)

@@ -10,9 +10,10 @@ from replicasim._cli.flags import replicas_flag
 from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
 from replicasim._reports.schedule import Json
 from replicasim._reports.tables import table
-from replicasim._support.words import byte_size, counted, printable, replica_list
+from replicasim._support.words import byte_size, counted, printable, role_name
 
 _HEADER = ("#", "op", "grouping", "bytes", "source", "tensors")
+_MOST_PAIRS = 2
 _BLOCKS = {
     "push_steps": "When weights are written",
     "steps": "In each run",
@@ -45,7 +46,7 @@ def schedule(subject: Subject, collectives: bool, explain: bool, as_json: bool) 
             click.echo("\n".join(_table(result[key])) + "\n")
     for number, role in enumerate(roles):
         click.echo(
-            f"Role {number} ({replica_list(role['replicas'])}): "
+            f"{role_name(number, role['replicas']).capitalize()}: "
             f"{counted(len(role['variables']), 'variable')}, {_totals(role)}"
         )
     for key in ("before_merging", "after_merging"):
@@ -91,6 +92,9 @@ def _table(steps: Sequence[Json]) -> Iterator[str]:
 def _cells(step: Json, number: str, indent: str) -> list[str]:
     words = [f"{step['branch']}:" if step.get("branch") else "", step["op"], step["reduction"]]
     words += [f"x {step['count']}" if "count" in step else "", "(reordered)" * step["reordered"]]
+    if pairs := step["pairs"]:
+        shown = [f"{source}->{destination}" for source, destination in pairs[:_MOST_PAIRS]]
+        words.append(", ".join(shown + ["..."] * (len(pairs) > _MOST_PAIRS)))
     if step.get("members"):
         tensors = counted(len(step["members"]), "member")
     else:

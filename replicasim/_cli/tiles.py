@@ -9,7 +9,7 @@ from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, j
 from replicasim._cli.script import BadInput
 from replicasim._reports.schedule import Json
 from replicasim._support.source import Source
-from replicasim._support.words import byte_size, counted, first_few, printable
+from replicasim._support.words import byte_size, counted, first_few, printable, role_name
 
 # Longer lists are cut here; the JSON has them whole.
 _ROWS = 8
@@ -35,6 +35,8 @@ def tiles(subject: Subject, tensor: str | None, as_json: bool) -> None:
 
     sections = [_memory(ipu, result["target"]["tile_memory"]) for ipu in result["ipus"]]
     sections.append(_exchange(result))
+    if result["roles"]:
+        sections.append(_roles(result["roles"]))
     if chosen := result["tensor"]:
         sections.append(_tensor(chosen))
     elif result["reorders"]:
@@ -57,6 +59,15 @@ def _memory(ipu: Json, capacity: int) -> Iterator[str]:
         when = f", at {_step(ipu['peak_step'])}" if ipu["peak_step"] else ""
         yield f"Fullest is tile {ipu['fullest_tile']}{when}:"
         yield from _sizes([(t["bytes"], t["name"]) for t in live], "tensor")
+
+
+def _roles(roles: Sequence[Json]) -> Iterator[str]:
+    yield f"{counted(len(roles), 'role')}, of which the figures above are the highest"
+    for number, role in enumerate(roles):
+        yield (
+            f"{role_name(number, role['replicas'])}: peak on a tile "
+            f"{byte_size(role['peak_bytes'])}, exchange {byte_size(role['exchange_bytes'])}"
+        )
 
 
 def _exchange(result: Json) -> Iterator[str]:

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from replicasim._ir.ir import Ir
-from replicasim._passes.buckets import merge_within_memory
 from replicasim._passes.copies import remove_copies
 from replicasim._passes.inline.inliner import inline
 from replicasim._passes.mean_folding import fold_means
+from replicasim._passes.merge_roles import merge_in_roles
 from replicasim._passes.prune import prune
 from replicasim._passes.roles import assign_roles
 from replicasim._passes.sharding import assign_reorders
@@ -39,7 +39,7 @@ def compile_ir(ir: Ir, options: Options) -> Compiled:
         written, bundle = assign_reorders(ir, inline(ir, options))
         written = written._replace(program=assign_roles(written.program))
         unmerged = written.program.in_each_role(lambda p: fold_means(remove_copies(prune(p))))
-        return Compiled(written, unmerged, unmerged.in_each_role(merge_within_memory), bundle)
+        return Compiled(written, unmerged, merge_in_roles(unmerged), bundle)
 
 
 @contextmanager

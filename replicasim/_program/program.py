@@ -15,7 +15,7 @@ from replicasim._ir.traffic import Pattern
 from replicasim._program.options import Options
 from replicasim._program.storage import Buffer, View
 from replicasim._support.source import Source
-from replicasim._support.words import replica_list
+from replicasim._support.words import role_name
 from replicasim._tiles import Reorder
 
 Block = tuple["Step", ...]
@@ -43,7 +43,7 @@ class RoleSteps(Op):
 
     @property
     def label(self) -> str:
-        return f"role {self.number} ({replica_list(self.members)})"
+        return role_name(self.number, self.members)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -61,7 +61,7 @@ class Step:
     bucket: int = 0
     # A collective's MPI buffer, when some of its operands are placed inside it.
     staging: View | None = None
-    # Another role takes part in its MPI calls, so it keeps its place among them, and its form.
+    # It keeps its form and its place among the MPI calls, because another role takes part in it.
     shared: bool = False
     # What runs in its place once it is lowered; None if its own op does.
     parts: Block | None = None

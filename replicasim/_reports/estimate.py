@@ -9,6 +9,11 @@ from replicasim._program.program import Program
 from replicasim._reports.schedule import Json, totals
 from replicasim._support.words import counted
 
+_OF_ROLES = (
+    "The memory is the fullest role's, and the time the slowest role's, without its waits for "
+    "the others, such as a pipeline's bubble."
+)
+
 
 def estimate(compiled: Compiled, machine: Machine = DEFAULT) -> Json:
     """One of the `estimates` of `replicasim estimate`: for one run, on one replica."""
@@ -55,7 +60,7 @@ def _figures(program: Program, machine: Machine) -> Json:
     }
 
 
-def assumptions(machine: Machine = DEFAULT) -> list[str]:
+def assumptions(machine: Machine = DEFAULT, roles: bool = False) -> list[str]:
     """What a reader of the estimates must be told, a sentence each."""
     node, inside, between = machine.node, machine.inside_node, machine.between_nodes
     source = (
@@ -74,5 +79,5 @@ def assumptions(machine: Machine = DEFAULT) -> list[str]:
         f"{between.latency_seconds * 1e6:,.1f} us.",
         "Collectives use recursive halving and doubling, on a network without congestion.",
         "Nothing overlaps, no core lags, and a branch takes its costlier side.",
-        "With roles, the time is the slowest one's, without its waits for the others.",
+        *([_OF_ROLES] if roles else []),
     ]

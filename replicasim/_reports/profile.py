@@ -28,6 +28,8 @@ def profile_lines(totals: Totals) -> Iterator[str]:
 
     yield from ("", *_breakdown(totals, "op", lambda place: place.op))
     yield from ("", *_breakdown(totals, "source line", line_of))
+    if totals.roles:
+        yield from ("", *_by_role(totals))
     if replicas > 1:
         yield from ("", *_slowest(totals, line_of))
 
@@ -48,6 +50,14 @@ def _breakdown(totals: Totals, title: str, name_of: Callable[[Place], str]) -> l
         calls, share = f"{row[0]:,.2f}".rstrip("0").rstrip("."), f"{row[1:].sum() / whole:.1%}"
         cells.append((name, calls, share, *map(_duration, (row[1:].sum(), *row[1:]))))
     return table(cells, "<" + ">" * (len(cells[0]) - 1))
+
+
+def _by_role(totals: Totals) -> list[str]:
+    rows = [("role, as the mean of its replicas", *_TIMES)]
+    for name, members in totals.roles.items():
+        times = totals.nanoseconds[list(members)].sum(1).mean(0)
+        rows.append((name, *map(_duration, (times.sum(), *times))))
+    return table(rows, "<" + ">" * len(_TIMES))
 
 
 def _slowest(totals: Totals, line_of: Callable[[Place], str]) -> Iterator[str]:

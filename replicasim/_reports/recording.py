@@ -17,6 +17,7 @@ from replicasim._reports.schedule import Json, describe_steps
 from replicasim._runtime.execute.recorder import Sink, Timing
 from replicasim._support.arrays import Array
 from replicasim._support.source import Source
+from replicasim._support.words import role_name
 
 # The most events that a trace keeps, over all replicas. One run may have a quarter of them.
 EVENT_LIMIT = 200_000
@@ -33,6 +34,8 @@ class Totals:
     def __init__(self, replicas: int) -> None:
         self.runs = 0
         self.groupings: set[Grouping] = set()
+        # Each role's name and members.
+        self.roles: dict[str, tuple[int, ...]] = {}
         self.places: dict[Place, int] = {}
         # By replica, place and kind; and by place, summed over the replicas.
         self.nanoseconds: Array = np.zeros((replicas, 0, len(Activity)), np.int64)
@@ -41,6 +44,7 @@ class Totals:
     def admit(self, program: Program) -> Array:
         """Make room for a program, and return the place of each of its steps."""
         self.groupings.update(groupings_in(program.run))
+        self.roles.update((role_name(n, r.members), r.members) for n, r in enumerate(program.roles))
         places = [Place(step.op.label, step.source) for step in walk(program.steps)]
         indices = [self.places.setdefault(place, len(self.places)) for place in places]
         new = len(self.places) - len(self.calls)
@@ -63,6 +67,8 @@ class SessionRecord:
     steps: list[Json]
     groupings: list[Grouping | None]
     places: Array
+    # The role of each replica, if there are roles.
+    roles: dict[int, int]
     counts: Counter[str] = field(default_factory=Counter)
 
 
@@ -115,6 +121,7 @@ class Recording:
             list(describe_steps(program, program.steps, {})) if self.limit else [],
             [step.op.over for step in walk(program.steps)],
             totals.admit(program),
+            {r: number for number, role in enumerate(program.roles) for r in role.members},
         )
 
     def _add(

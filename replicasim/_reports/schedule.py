@@ -113,6 +113,7 @@ def _describe(step: Step) -> Json:
         else sum(view.spec.nbytes for view in step.outputs),
         "grouping": describe_grouping(op.over) if op.over else None,
         "reduction": op.reduces_by,
+        "pairs": None if op.rounds is None else [[*pair] for pairs in op.rounds for pair in pairs],
         "reordered": getattr(op, "reorder", None) is not None,
         "file": step.source.file,
         "line": step.source.line,

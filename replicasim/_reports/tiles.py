@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from math import prod
 
@@ -16,7 +16,7 @@ from replicasim._ir.tensor import Tensor
 from replicasim._passes.pipeline import Compiled
 from replicasim._passes.sharding import mapping_of
 from replicasim._program.bundle import ShardingGroup
-from replicasim._program.program import Block, Loop, Step
+from replicasim._program.program import Block, Loop, Program, Step, walk
 from replicasim._program.storage import Buffer, Lifetime, View
 from replicasim._reports.schedule import Json
 from replicasim._tiles import Reorder, TileMapping, elements_moved
@@ -48,23 +48,54 @@ class TileReport:
     def __init__(self, compiled: Compiled) -> None:
         self._compiled, self.target = compiled, compiled.program.options.target
         self._layouts = Layouts(compiled.written.program, compiled.bundle.shard_mappings())
-        self._timeline = Timeline(compiled.program.steps)
         # Weight transfers included; a loop or branch comes before the steps inside it.
-        self.steps = list(self._timeline.position)
+        self.steps = list(walk(compiled.program.steps))
+        self._parts = compiled.program.by_role()
 
     @cached_property
     def memory(self) -> list[IpuMemory]:
-        variables = [slot.view.buffer for slot in self._compiled.program.variables]
+        """With roles, each tile's peak is the highest in any of them."""
+        if len(self._parts) == 1:
+            return self._memory_by_role[0]
         by_ipu = defaultdict(list)
-        for buffer in dict.fromkeys([*variables, *self._timeline.first]):
-            if buffer.lifetime is not Lifetime.REMOTE:
-                by_ipu[buffer.placement.ipu].append(buffer)
-        return [self._ipu_memory(ipu, by_ipu[ipu]) for ipu in sorted(by_ipu) or [0]]
+        for part, ipus in zip(self._parts, self._memory_by_role, strict=True):
+            for memory in ipus:
+                by_ipu[memory.ipu].append((part, memory))
+        return [self._highest(by_ipu[ipu]) for ipu in sorted(by_ipu)]
 
     @cached_property
     def exchanges(self) -> list[tuple[Step, int]]:
         """The bytes that change tile in one run, for each step that moves any, most first."""
-        return sorted(self._exchanges(self._compiled.program.run), key=lambda pair: -pair[1])
+        return sorted(max(self._exchanges_by_role, key=_bytes_of), key=lambda pair: -pair[1])
+
+    @cached_property
+    def _exchanges_by_role(self) -> list[list[tuple[Step, int]]]:
+        return [list(self._exchanges(part.run)) for part in self._parts]
+
+    @cached_property
+    def _memory_by_role(self) -> list[list[IpuMemory]]:
+        return list(map(self._memory_of, self._parts))
+
+    def _memory_of(self, part: Program) -> list[IpuMemory]:
+        timeline = Timeline(part.steps)
+        variables = [slot.view.buffer for slot in part.variables]
+        by_ipu = defaultdict(list)
+        for buffer in dict.fromkeys([*variables, *timeline.first]):
+            if buffer.lifetime is not Lifetime.REMOTE:
+                by_ipu[buffer.placement.ipu].append(buffer)
+        return [self._ipu_memory(ipu, by_ipu[ipu], timeline) for ipu in sorted(by_ipu) or [0]]
+
+    def _highest(self, roles: list[tuple[Program, IpuMemory]]) -> IpuMemory:
+        fullest, total = dict[Step, int](), dict[Step, int]()
+        for part, memory in roles:
+            fullest.update(zip(walk(part.steps), memory.fullest_by_step, strict=False))
+            total.update(zip(walk(part.steps), memory.total_by_step, strict=False))
+        return replace(
+            max((memory for _, memory in roles), key=lambda memory: int(memory.peak.max())),
+            peak=np.max([memory.peak for _, memory in roles], axis=0),
+            fullest_by_step=[fullest.get(step, 0) for step in self.steps] or [0],
+            total_by_step=[total.get(step, 0) for step in self.steps] or [0],
+        )
 
     def mapping(self, t: Tensor) -> TileMapping:
         return mapping_of(t, self._compiled.written, self._compiled.bundle, self._layouts)
@@ -78,9 +109,20 @@ class TileReport:
             "fits": all(ipu["fits"] for ipu in ipus),
             "note": NOT_COUNTED,
             "ipus": ipus,
-            "exchange_bytes": sum(nbytes for _, nbytes in self.exchanges),
+            "exchange_bytes": _bytes_of(self.exchanges),
             "exchanges": [_describe_step(step) | {"bytes": n} for step, n in self.exchanges],
             "reorders": [_describe_group(group) for group in self._compiled.bundle.groups],
+            "roles": [
+                {
+                    "replicas": list(part.members),
+                    "peak_bytes": max(int(memory.peak.max()) for memory in memories),
+                    "exchange_bytes": _bytes_of(exchanges),
+                }
+                for part, memories, exchanges in zip(
+                    self._parts, self._memory_by_role, self._exchanges_by_role, strict=True
+                )
+                if part.role
+            ],
         }
 
     def describe_tensor(self, t: Tensor) -> Json:
@@ -100,22 +142,21 @@ class TileReport:
     def _bytes_per_tile(self, buffer: Buffer) -> Counts:
         return self._layouts.of_buffer(buffer).elements_per_tile() * itemsize(buffer.spec)
 
-    def _span(self, buffer: Buffer) -> range:
-        """The timeline's positions at which a buffer is live."""
-        timeline = self._timeline
-        if buffer.lifetime is Lifetime.TEMPORARY:
-            return range(timeline.first[buffer], timeline.last[buffer] + 1)
-        return range(timeline.position[self.steps[-1]] + 1 if self.steps else 1)
-
-    def _ipu_memory(self, ipu: int, buffers: list[Buffer]) -> IpuMemory:
-        spans = {buffer: self._span(buffer) for buffer in buffers}
+    def _ipu_memory(self, ipu: int, buffers: list[Buffer], timeline: Timeline) -> IpuMemory:
+        always = range(max(timeline.position.values(), default=0) + 1)
+        spans = {
+            buffer: range(timeline.first[buffer], timeline.last[buffer] + 1)
+            if buffer.lifetime is Lifetime.TEMPORARY
+            else always
+            for buffer in buffers
+        }
         changes = [(span.start, 1, buffer) for buffer, span in spans.items()]
         changes += [(span.stop, -1, buffer) for buffer, span in spans.items()]
         changes.sort(key=lambda change: -change[0])
         used = np.zeros(self.target.tiles, np.int64)
         memory = IpuMemory(ipu, used.copy())
         most, peak_position = -1, 0
-        for step, position in self._timeline.position.items() or [(None, 0)]:
+        for step, position in timeline.position.items() or [(None, 0)]:
             while changes and changes[-1][0] <= position:
                 _, sign, buffer = changes.pop()
                 used += sign * self._bytes_per_tile(buffer)
@@ -139,7 +180,7 @@ class TileReport:
             if step.blocks:
                 # A branch counts as the costlier of its two sides.
                 sides = [list(self._exchanges(inner)) for inner in step.blocks]
-                costliest = max(sides, key=lambda side: sum(nbytes for _, nbytes in side))
+                costliest = max(sides, key=_bytes_of)
                 times = step.op.count if isinstance(step.op, Loop) else 1
                 yield from ((inner, nbytes * times) for inner, nbytes in costliest if times)
             for member in step.merged or (step,):
@@ -176,6 +217,10 @@ class TileReport:
             "live_tensors": [{"name": buffer.name, "bytes": n} for buffer, n in memory.live],
             "peak_bytes_per_tile": memory.peak.tolist(),
         }
+
+
+def _bytes_of(exchanges: list[tuple[Step, int]]) -> int:
+    return sum(nbytes for _, nbytes in exchanges)
 
 
 def _describe_step(step: Step) -> Json:

@@ -72,7 +72,8 @@ class _Track:
         self._described = cache(self._describe)
 
     def title(self) -> Json:
-        name = {"name": f"replica {self._replica}"}
+        role = self._session.roles.get(self._replica)
+        name = {"name": f"replica {self._replica}" + ("" if role is None else f" (role {role})")}
         return {"ph": "M", "name": "thread_name", **self._ids, "args": name}
 
     def events(self, run: Run, skipped: int) -> Iterator[Json]:

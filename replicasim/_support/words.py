@@ -18,6 +18,10 @@ def replica_list(replicas: Iterable[int], noun: str = "replica") -> str:
     return f"{noun}{'s' if len(replicas) > 1 else ''} {number_list(replicas)}"
 
 
+def role_name(number: int, replicas: Iterable[int]) -> str:
+    return f"role {number} ({replica_list(replicas)})"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

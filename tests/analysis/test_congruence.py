@@ -1,5 +1,9 @@
 """`check` across roles."""
 
+import random
+from collections import Counter
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -8,9 +12,11 @@ from replicasim import ops
 from replicasim.errors import RunError
 from replicasim.ops.collectives import replicated_all_reduce, replicated_permute
 from tests.passes.programs import load, weight
-from tests.pipelines import Pipeline, on, repeated
+from tests.pipelines import Pipeline, on, repeated, where
 
 pytestmark = pytest.mark.timeout(120)
+
+SEEDS = 30
 
 
 def flagged(ir):
@@ -133,3 +139,66 @@ def test_common_code_after_a_branch(reduced):
         (g,) = ops.conditional(ops.equal(ops.replica_index(), 0), *sides, [w], [w])
         w += replicated_all_reduce(g) if reduced else g
     assert [finding.tensor for finding in rs.check(ir)] == ([] if reduced else ["w"])
+
+
+def random_roles(seed):
+    """Roles that make the same calls, between ops that now and then differ."""
+    rng, ir = random.Random(seed), rs.Ir(4)
+    groups = [None, ir.replica_grouping(stride=2), ir.replica_grouping(group_size=2)]
+    kinds = ["scale", "add", "load", "reduce", "reduce", "permute", "update", "update"]
+
+    def action():
+        return rng.choice(kinds), rng.randrange(9), rng.randrange(9), rng.choice(groups)
+
+    def perform(actions, strays, *state):
+        values = list(state)
+        for kind, i, j, group in actions:
+            a, b = values[-1 - (i + (next(strays) < 0.05)) % len(values)], values[j % len(values)]
+            if kind == "update":
+                ops.scaled_add_(state[j % 2], a * 1, a=0.5, b=0.5)
+            elif kind == "permute":
+                pairs = [[(0, 1), (1, 0)], [(0, 0), (0, 1)], [(1, 0)]][j % 3]
+                values.append(replicated_permute(a * 1, pairs, group))
+            elif kind == "reduce":
+                values.append(replicated_all_reduce(a, "mean", group))
+            else:
+                values.append(
+                    state[2] * 1 if kind == "load" else a * 0.7 if kind == "scale" else a + b
+                )
+
+    with ir.main_graph:
+        x = rs.h2d_stream((4,), rs.float32, equal_within=rng.choice(groups[1:]))
+        grouping = rng.choice(groups)
+        data = np.arange(1.0, 9).reshape(2, 4) if grouping else np.arange(1.0, 5)
+        state = [
+            rs.variable(data + i, replica_grouping=grouping, name=n) for i, n in enumerate("wm")
+        ]
+        state.append(ops.host_load(x))
+        actions, index = [action() for _ in range(6)], ops.replica_index(rng.choice(groups))
+        strays = iter(rng.random, None)
+        for condition in (ops.equal(index, 0), ops.logical_not(ops.equal(index, 0))):
+            counts = rng.choice([[3], [3], [3], [1, 2]])
+
+            def body(*state, counts=counts):
+                for count in counts:
+                    repeated(count, partial(perform, actions, strays), *state)
+
+            where(condition, body, *state)
+    rows = np.random.default_rng(seed).random((2, 4), np.float32)
+    return ir, {x: rows[list(x._equal_within.assignment)]}
+
+
+def test_a_variable_that_check_passes_stays_equal_on_real_ranks():
+    outcomes = Counter()
+    for seed in range(SEEDS):
+        ir, data = random_roles(seed)
+        suspects = flagged(ir)
+        with rs.Session(ir, options={"verify": True, "reproducible": True}) as session:
+            try:
+                for _ in range(2):
+                    session.run(data if session.expected_inputs() else {})
+            except RunError as error:
+                assert any(f"'{name}'" in str(error) for name in suspects), seed
+                outcomes["parted"] += 1
+            outcomes["clean"] += not suspects
+    assert min(outcomes["parted"], outcomes["clean"]) >= SEEDS // 6

@@ -187,6 +187,23 @@ def test_calls_merge_inside_a_role_but_not_between_roles():
         assert [step.shared for step in walk(part.run) if step.grouping] == [True, True, False]
 
 
+@pytest.mark.parametrize("chained", [False, True])
+def test_roles_that_make_the_same_calls_merge_them_if_all_can(chained):
+    ir = rs.Ir(2)
+    with ir.main_graph:
+        y = rs.d2h_stream((), rs.float32)
+
+        def role(chained):
+            a = replicated_all_reduce(rs.constant(1.0)) * 2
+            ops.host_store(y, a + replicated_all_reduce(a if chained else rs.constant(4.0)))
+
+        on(0, lambda: role(False))
+        on(1, lambda: role(chained))
+    assert [role["mpi_calls"] for role in rs.compile(ir).schedule()["roles"]] == [1 + chained] * 2
+    with rs.Session(ir) as session:
+        assert session.run()[y].tolist() == [12, 12]
+
+
 def test_a_failure_in_one_stage_ends_the_run_in_step():
     @ops.custom_op
     def positive(x):
@@ -264,3 +281,42 @@ def test_a_branch_of_the_run_may_hold_a_call_between_roles():
     with rs.Session(ir) as session:
         assert session.run({go: np.array([True, True])})[y].tolist() == [3, 3]
         assert session.run({go: np.array([False, False])})[y].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("across_stages", [False, True])
+def test_a_stage_keeps_its_sharded_variable(across_stages):
+    ir = rs.Ir(4)
+    with ir.main_graph:
+        inside = ir.replica_grouping(group_size=2)
+        group = ir.replica_grouping() if across_stages else inside
+        w, shard = rs.replica_sharded_variable(
+            np.arange(10.0), name="w", shard_over=group.group_size
+        )
+
+        def double(shard):
+            if not across_stages:
+                shard = ops.add_(
+                    shard,
+                    ops.collectives.replica_sharded_slice(
+                        ops.collectives.replicated_all_gather(shard, group=group), group
+                    ),
+                )
+            ops.add_(shard, rs.constant(0.0))
+
+        on(1, double, shard, group=inside.transpose())
+    assert held(rs.compile(ir)._program) == [["w"] * across_stages, ["w"]]
+    assert rs.check(ir) == []
+    with rs.Session(ir, options={"verify": True}) as session:
+        session.run()
+    assert session.get_tensor_data(w).tolist() == list(np.arange(10.0) * (2 - across_stages))
+
+
+def test_a_chain_of_else_branches_gives_each_stage_its_own_variable():
+    def chain(stage, first, *rest):
+        on(stage, bump, first)
+        if rest:
+            later = ops.greater(ops.replica_index(), rs.constant(stage, rs.int32))
+            where(later, lambda *rest: chain(stage + 1, *rest), *rest)
+
+    program = compiled(lambda: chain(0, *(weight(f"w{s}") for s in range(16))), 32)
+    assert held(program) == [[f"w{s}"] for s in range(16)] + [[]]

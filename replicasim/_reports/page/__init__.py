@@ -75,7 +75,7 @@ def render(
         finding_count=len(findings),
         findings=findings[:_MOST_FINDINGS],
         estimate=compilation.estimate(machine),
-        assumptions=assumptions(machine),
+        assumptions=assumptions(machine, bool(program.roles)),
     )
 
 
