@@ -19,10 +19,8 @@ from replicasim._tiles import (
     TileMapping,
     concatenate,
     linear,
-    undo_slice,
 )
-from replicasim.ops._indexing.slicing import Concat, Slice
-from replicasim.ops._transfers.remote import RemoteLoad
+from replicasim.ops._indexing.slicing import Concat
 
 # An input, and the mapping that is wanted for it.
 Request = tuple[View, TileMapping]
@@ -48,17 +46,17 @@ class Layouts:
         self._next_tile: Counter[int] = Counter()
 
         steps = list(walk(program.steps))
-        wishes = _unwind([(step, list(self._requests(step))) for step in steps])
+        preferred = _unwind([(step, list(self._requests(step))) for step in steps])
         for slot in program.variables:
-            self._create(slot.view.buffer, wishes.get(slot.view.buffer))
+            self._create(slot.view.buffer, preferred.get(slot.view.buffer))
         for step in steps:
             for view in step.inputs:
-                self._create(view.buffer, wishes.get(view.buffer))
-            arrives = not step.inputs or isinstance(step.op, RemoteLoad) or step.op.joins_shards
+                self._create(view.buffer, preferred.get(view.buffer))
+            arrives = not step.inputs or step.op.remote_buffer or step.op.joins_shards
             for view in step.outputs:
                 if not self._has(view.buffer) and (followed := _followed_inputs(step, view)):
                     self._origins[view.buffer] = step.op, followed
-                self._create(view.buffer, wishes.get(view.buffer) if arrives else None)
+                self._create(view.buffer, preferred.get(view.buffer) if arrives else None)
         self._mappings.update(fixed or {})
 
     def of(self, value: Value) -> TileMapping:
@@ -84,7 +82,7 @@ class Layouts:
                 pending += [current, *missing]
                 continue
             parts = [self.of(x) for x in inputs]
-            mapping = concatenate(parts, op.axis) if isinstance(op, Concat) else parts[0]
+            mapping = parts[0] if op.joins_along is None else concatenate(parts, op.joins_along)
             self._mappings[current] = self._fitted(mapping, current.spec)
         return self._mappings[buffer]
 
@@ -96,12 +94,12 @@ class Layouts:
             if wanted := step.op.layout(index, x.spec, self.target, 0):
                 yield x, self._on_next_tiles(wanted, x.buffer)
 
-    def _create(self, buffer: Buffer, wish: TileMapping | None) -> None:
+    def _create(self, buffer: Buffer, preference: TileMapping | None) -> None:
         if self._has(buffer):
             return
-        mapping = self._fitted(wish, buffer.spec)
+        mapping = self._fitted(preference, buffer.spec)
         # A shard's real place comes from its reorder.
-        if not (wish or buffer.spec.meta_shape or buffer.lifetime is Lifetime.REMOTE):
+        if not (preference or buffer.spec.meta_shape or buffer.lifetime is Lifetime.REMOTE):
             mapping = self._on_next_tiles(mapping, buffer)
         self._mappings[buffer] = mapping
 
@@ -129,7 +127,7 @@ def _followed_inputs(step: Step, out: View) -> Sequence[View]:
     """The inputs whose mappings a result takes on."""
     if not out.is_whole:
         return ()
-    if isinstance(step.op, Concat):
+    if step.op.joins_along is not None:
         return step.inputs
     if step.op.keeps_positions:
         return [x for x in step.inputs if x.spec.shape == out.spec.shape][:1]
@@ -138,24 +136,24 @@ def _followed_inputs(step: Step, out: View) -> Sequence[View]:
 
 def _unwind(steps: Sequence[tuple[Step, list[Request]]]) -> dict[Buffer, TileMapping]:
     """For each buffer, the layout that suits the first of its consumers that cares."""
-    wishes: dict[Buffer, TileMapping] = {}
+    preferred: dict[Buffer, TileMapping] = {}
     # Twice, since loops and runs repeat: optimiser state reaches its weight's matmul a step later.
     for _ in range(2):
         for step, own in reversed(steps):
-            for view, wanted in reversed([*own, *_passed_back(step, wishes)]):
-                if wish := _undone(view, wanted):
-                    wishes[view.buffer] = wish
-    return wishes
+            for view, wanted in reversed([*own, *_passed_back(step, preferred)]):
+                if preference := _undone(view, wanted):
+                    preferred[view.buffer] = preference
+    return preferred
 
 
-def _passed_back(step: Step, wishes: Mapping[Buffer, TileMapping]) -> Iterator[Request]:
-    """What a step's inputs must be for its results to come out as wished."""
+def _passed_back(step: Step, preferred: Mapping[Buffer, TileMapping]) -> Iterator[Request]:
+    """What a step's inputs must be for its results to come out as preferred."""
     op = step.op
     for out in step.outputs:
-        if out.buffer not in wishes or not (wanted := _through(out, wishes[out.buffer])):
+        if out.buffer not in preferred or not (wanted := _through(out, preferred[out.buffer])):
             continue
-        if isinstance(op, Concat):
-            windows = op.windows([x.spec.shape for x in step.inputs])
+        if op.joins_along is not None:
+            windows = Concat(op.joins_along).windows([x.spec.shape for x in step.inputs])
             for x, window in zip(step.inputs, windows, strict=True):
                 if part := window.view(wanted):
                     yield x, part
@@ -183,8 +181,5 @@ def _undone(view: View, wanted: TileMapping) -> TileMapping | None:
         specs.append(spec)
     mapping: TileMapping | None = wanted
     for op, spec in zip(reversed(view.path), reversed(specs[:-1]), strict=True):
-        if mapping and isinstance(op, Slice):
-            mapping = undo_slice(mapping, spec.shape, op.slices, itemsize(spec))
-        else:
-            mapping = mapping and op.undo(mapping, spec.shape)
+        mapping = mapping and op.input_layout(mapping, spec)
     return mapping

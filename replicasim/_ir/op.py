@@ -184,6 +184,26 @@ class Op:
         return self.elementwise
 
     @property
+    def joins_along(self) -> int | None:
+        """The axis, if its result is its inputs end to end."""
+        return None
+
+    @property
+    def stream_read(self) -> str | None:
+        """The name of the stream, if its result is the next slice of one."""
+        return None
+
+    @property
+    def remote_buffer(self) -> int | None:
+        """The buffer's id, if it copies one entry of a remote buffer in or out."""
+        return None
+
+    @property
+    def repeats(self) -> int | None:
+        """How often its step's block runs, if it is a loop."""
+        return None
+
+    @property
     def over(self) -> Grouping | None:
         """The grouping, if its result depends on the replica's group or on its place there."""
         return None
@@ -290,6 +310,10 @@ class ViewOp(Op):
     def undo(self, y: V, shape: Shape) -> V | None:
         """The input, of this shape, whose view is `y`; None if `y` does not determine it."""
         return y
+
+    def input_layout(self, wanted: TileMapping, x: TensorSpec) -> TileMapping | None:
+        """A mapping of its input that gives its result the wanted one."""
+        return self.undo(wanted, x.shape)
 
 
 class Copy(Op):

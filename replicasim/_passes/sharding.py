@@ -25,7 +25,6 @@ from replicasim._program.inlined import Inlined
 from replicasim._program.program import Program, Step, VariableSlot, walk
 from replicasim._program.storage import View
 from replicasim._tiles import SMALL_TENSOR, PlainOrder, Reorder, TileMapping, linear
-from replicasim.ops._transfers.remote import RemoteTransfer
 
 
 @dataclass
@@ -144,8 +143,8 @@ def _members(
         for view in step.inputs + step.outputs:
             if (key := tracer.group_of(view)) is not None:
                 found[key].views.append(view)
-                if isinstance(op, RemoteTransfer):
-                    found[key].add_remote_buffer(ir._remote_buffers[op.buffer_id - 1])
+                if op.remote_buffer:
+                    found[key].add_remote_buffer(ir._remote_buffers[op.remote_buffer - 1])
     for origin, step in tracer.plain_exchanges:
         assert step.op.over
         what = f"{step.op.label} of '{step.inputs[0].name}'"

@@ -22,10 +22,10 @@ class Loss(NamedTuple):
 
 
 # The losses on the ways from the required tensors to a value, or None if there is no way.
-Trail = frozenset[Loss] | None
+Losses = frozenset[Loss] | None
 T = TypeVar("T")
 # A part of the walk. It yields each graph to be followed first, so deep calls need no recursion.
-Leg = Generator[tuple[Graph, dict[Tensor, Trail]], None, T]
+Leg = Generator[tuple[Graph, dict[Tensor, Losses]], None, T]
 
 
 def lost_gradients(
@@ -36,52 +36,52 @@ def lost_gradients(
     given: Mapping[Graph, GradGraphInfo],
 ) -> list[Loss]:
     """The losses between `required` and `provided`. `given` are the user's own gradient graphs."""
-    trails: dict[Tensor, Trail] = {t: frozenset() for t in required if _is_continuous(t)}
+    reached: dict[Tensor, Losses] = {t: frozenset() for t in required if _is_continuous(t)}
     walk = _Walk(gaps, given)
-    stack = [walk.follow(graph, trails)]
+    stack = [walk.follow(graph, reached)]
     while stack:
         if called := next(stack[-1], None):
             stack.append(walk.follow(*called))
         else:
             stack.pop()
-    return sorted(_joined(map(trails.get, provided)) or ())
+    return sorted(_joined(map(reached.get, provided)) or ())
 
 
 def _is_continuous(t: Tensor) -> bool:
     return t.dtype.is_floating_point or t.dtype.is_complex
 
 
-def _joined(trails: Iterable[Trail]) -> Trail:
-    found = [trail for trail in trails if trail is not None]
+def _joined(reached: Iterable[Losses]) -> Losses:
+    found = [losses for losses in reached if losses is not None]
     return frozenset().union(*found) if found else None
 
 
-def _lost(trail: Trail, node: Node, cause: str) -> Trail:
-    if trail is None:
+def _lost(losses: Losses, node: Node, cause: str) -> Losses:
+    if losses is None:
         return None
-    return trail | {Loss(node.source, f"no gradient passes through {node.op.label}: {cause}")}
+    return losses | {Loss(node.source, f"no gradient passes through {node.op.label}: {cause}")}
 
 
 class _Walk:
     def __init__(self, gaps: Gaps, given: Mapping[Graph, GradGraphInfo]) -> None:
         self.gaps, self.given = gaps, given
         # By remote buffer and entry, what has been stored so far. A computed entry is None.
-        self.stored: dict[int, dict[int | None, Trail]] = {}
+        self.stored: dict[int, dict[int | None, Losses]] = {}
 
-    def follow(self, graph: Graph, trails: dict[Tensor, Trail]) -> Leg[None]:
+    def follow(self, graph: Graph, reached: dict[Tensor, Losses]) -> Leg[None]:
         for node in graph._nodes:
-            inputs = [trails.get(t) for t in node.inputs]
+            inputs = [reached.get(t) for t in node.inputs]
             positions, cause = self.gaps.get(node, ((), ""))
             for position in positions:
                 inputs[position] = _lost(inputs[position], node, cause)
             results = yield from self._results(node, inputs)
-            for t, trail in zip(node.outputs, results, strict=False):
+            for t, losses in zip(node.outputs, results, strict=False):
                 if _is_continuous(t):
-                    trails[t] = _joined([trails.get(t), trail])
+                    reached[t] = _joined([reached.get(t), losses])
                     if node.modifies:
-                        trails[node.inputs[0]] = trails[t]
+                        reached[node.inputs[0]] = reached[t]
 
-    def _results(self, node: Node, inputs: list[Trail]) -> Leg[list[Trail]]:
+    def _results(self, node: Node, inputs: list[Losses]) -> Leg[list[Losses]]:
         op = node.op
         if isinstance(op, Repeat):
             return (yield from self._loop(node, op, inputs))
@@ -101,23 +101,23 @@ class _Walk:
             read = entries if op.offset is None else (op.offset, None)
             cause = "it reads what a remote_store wrote, and remote buffers carry none."
             return [_lost(_joined(map(entries.get, read)), node, cause)]
-        sloped = (trail for i, trail in enumerate(inputs) if i not in op.zero_gradient_inputs)
+        sloped = (losses for i, losses in enumerate(inputs) if i not in op.zero_gradient_inputs)
         return [_joined(sloped)] * len(node.outputs)
 
-    def _call(self, node: Node, graph: Graph, inputs: Sequence[Trail]) -> Leg[list[Trail]]:
-        trails = dict(zip(graph._inputs, inputs, strict=False))
+    def _call(self, node: Node, graph: Graph, inputs: Sequence[Losses]) -> Leg[list[Losses]]:
+        reached = dict(zip(graph._inputs, inputs, strict=False))
         info = self.given.get(graph)
         lacks = "the gradient graph in called_graphs_grad_info"
         if info:
-            for t in trails.keys() - set(info.outputs):
-                trails[t] = _lost(trails[t], node, f"{lacks} gives none for '{t.id}'.")
-        yield graph, trails
+            for t in reached.keys() - set(info.outputs):
+                reached[t] = _lost(reached[t], node, f"{lacks} gives none for '{t.id}'.")
+        yield graph, reached
         if info:
             for t in set(graph._outputs) - set(info._inputs_of(ExpectedConnectionType.FwdGrad)):
-                trails[t] = _lost(trails.get(t), node, f"{lacks} takes none for '{t.id}'.")
-        return [trails.get(t) for t in graph._outputs]
+                reached[t] = _lost(reached.get(t), node, f"{lacks} takes none for '{t.id}'.")
+        return [reached.get(t) for t in graph._outputs]
 
-    def _loop(self, node: Node, op: Repeat, inputs: list[Trail]) -> Leg[list[Trail]]:
+    def _loop(self, node: Node, op: Repeat, inputs: list[Losses]) -> Leg[list[Losses]]:
         carried, seen = len(node.outputs), None
         for _ in range(op.count):
             state = list(inputs), {buffer: dict(e) for buffer, e in self.stored.items()}

@@ -18,6 +18,7 @@ from replicasim._ir.routes import Route, aligned
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._support.arrays import Array, Call, Shape
+from replicasim._tiles import TileMapping, undo_slice
 from replicasim.errors import ProgramError
 from replicasim.ops._axes import checked_axis
 
@@ -49,6 +50,9 @@ class Slice(ViewOp):
 
     def undo(self, y: V, shape: Shape) -> V | None:
         return None
+
+    def input_layout(self, wanted: TileMapping, x: TensorSpec) -> TileMapping | None:
+        return undo_slice(wanted, x.shape, self.slices, x.dtype.as_numpy().itemsize)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(SliceGrad(self, x.shape), g=g)
@@ -90,6 +94,10 @@ class Concat(Op):
             raise ProgramError(f"the shapes must agree on every axis but {axis}.")
         extent = sum(part.shape[axis] for part in parts)
         return TensorSpec((*first.shape[:axis], extent, *first.shape[axis + 1 :]), first.dtype)
+
+    @property
+    def joins_along(self) -> int:
+        return self.axis
 
     def windows(self, shapes: Sequence[Shape]) -> list[Slice]:
         """Where parts of these shapes lie in the result."""

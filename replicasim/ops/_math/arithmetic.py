@@ -168,7 +168,8 @@ class AddN(Elementwise):
             queue.append((total, True))
 
     def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
-        return cost.passes(out, binary=max(1, len(inputs) - 1))
+        partial_sums = Cost(scratch=out.nbytes * (len(inputs) // 2) * (len(inputs) > 2))
+        return cost.passes(out, binary=max(1, len(inputs) - 1)) + partial_sums
 
     def grad(self, g: Tensor, y: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
         return [sum_to(g, x.shape) for x in inputs]

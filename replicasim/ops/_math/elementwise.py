@@ -14,6 +14,7 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.routes import Route, aligned
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
+from replicasim._kernels.blocked import BLOCK
 from replicasim._kernels.rows import bind_row_sums
 from replicasim._support.arrays import Array, Call, Shape
 from replicasim.errors import ProgramError
@@ -55,6 +56,8 @@ class Elementwise(Op):
     # of its arithmetic, as a multiple of that of `exp`.
     further_passes: ClassVar[tuple[int, int]] = (0, 0)
     exponentials: ClassVar[float] = 0
+    # The arrays of one block each that the kernel works in.
+    spare_blocks: ClassVar[float] = 0
 
     def infer(self, *inputs: Any, **_: Any) -> TensorSpec:
         first: TensorSpec = inputs[0]
@@ -71,7 +74,8 @@ class Elementwise(Op):
         unary, binary = self.further_passes
         out = operands[0]
         work = cost.passes(out, unary, binary) + cost.exponentials(out, self.exponentials)
-        return super().cost(*operands) + work
+        block = min(out.nelms, BLOCK) * out.dtype.as_numpy().itemsize
+        return super().cost(*operands) + work + Cost(scratch=self.spare_blocks * block)
 
 
 class Numeric(Elementwise):

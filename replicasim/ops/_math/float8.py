@@ -102,7 +102,7 @@ class Float8Product(Pow2Scaled):
     def cost(self, out: TensorSpec, a: TensorSpec, b: TensorSpec, log2_scale: TensorSpec) -> Cost:
         wide = [TensorSpec(x.shape, dtypes.float32) for x in (out, a, b)]
         codes = Cost(calls=10, elements=2 * (a.nelms + b.nelms), conversions=out.nelms)
-        return self.product.cost(*wide) + codes
+        return self.product.cost(*wide) + codes + Cost(scratch=wide[1].nbytes + wide[2].nbytes)
 
 
 def _decode_into(out: Array, codes: Array) -> None:

@@ -34,6 +34,7 @@ class Relu(Activation):
 
 class ReluGrad(Elementwise):
     further_passes = (2, 0)
+    spare_blocks = 0.25
     zero_gradient_inputs = (1,)
 
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
@@ -91,6 +92,7 @@ def _gated_grad(out: Array, g: Array, divisor: Array, stretch: Array) -> Iterato
 
 class Gelu(Activation):
     further_passes = (4, 2)
+    spare_blocks = 1
     exponentials = 1
 
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
@@ -105,6 +107,7 @@ class Gelu(Activation):
 
 class GeluGrad(Elementwise, FusedGradient):
     further_passes = (9, 6)
+    spare_blocks = 2
     exponentials = 1
 
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
@@ -143,6 +146,7 @@ class SigmoidGrad(Elementwise, FusedGradient):
 
 class Swish(Activation):
     further_passes = (2, 1)
+    spare_blocks = 1
     exponentials = 1
 
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
@@ -156,6 +160,7 @@ class Swish(Activation):
 
 class SwishGrad(Elementwise, FusedGradient):
     further_passes = (5, 3)
+    spare_blocks = 1
     exponentials = 1
 
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
@@ -166,6 +171,7 @@ class SwishGrad(Elementwise, FusedGradient):
 
 class Geluerf(Activation):
     further_passes = (0, 1)
+    spare_blocks = 1
     exponentials = 6
 
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
@@ -181,6 +187,7 @@ class Geluerf(Activation):
 
 class GeluerfGrad(Elementwise, FusedGradient):
     further_passes = (4, 3)
+    spare_blocks = 1
     exponentials = 7
 
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:

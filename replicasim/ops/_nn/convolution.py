@@ -65,7 +65,7 @@ class Convolution(Op):
         axes, (batch, channels) = self.geometry.axes, data.shape[:2]
         kernel, counts = [a.kernel for a in axes], [a.outputs for a in axes]
         sample = (channels, *kernel, *counts)
-        run = max(1, min(batch, _UNFOLDED_ELEMENTS // max(1, math.prod(sample))))
+        run = _samples_at_once(batch, math.prod(sample))
         scratch = replica.scratch((run, *sample), data.dtype)
         taps = [tuple(zip(*tap, strict=True)) for tap in product(*(a.taps() for a in axes))]
         rows = channels // self.geometry.groups * math.prod(kernel)
@@ -86,6 +86,8 @@ class Convolution(Op):
         size, itemsize = batch * channels * taps * windows, data.dtype.as_numpy().itemsize
         calls = 2 * taps * math.ceil(size / _UNFOLDED_ELEMENTS)
         copies = Cost(calls, 3 * size * itemsize, rows=size / max(1, axes[-1].outputs))
+        sample = channels * taps * windows
+        copies.scratch = _samples_at_once(batch, sample) * sample * itemsize
         filters, inner = responses.shape[1] // groups, channels // groups * taps
         return copies + cost.products(batch * groups, filters, inner, windows, itemsize)
 
@@ -148,13 +150,17 @@ class ConvWeightGrad(Convolution):
             yield partial(_add_products, filters, responses[run.samples], run.matrices.mT, term)
 
     def cost(self, out: TensorSpec, x: TensorSpec, responses: TensorSpec) -> Cost:
-        return self.unfolded_cost(x, responses)
+        return self.unfolded_cost(x, responses) + Cost(scratch=out.nbytes)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor, responses: Tensor) -> tuple[Tensor, Tensor]:
         return (
             apply(ConvTranspose(self.geometry), responses=responses, g=g),
             apply(Conv(self.geometry), t=x, g=g),
         )
+
+
+def _samples_at_once(batch: int, elements: int) -> int:
+    return max(1, min(batch, _UNFOLDED_ELEMENTS // max(1, elements)))
 
 
 def _add_products(total: Array, lefts: Array, rights: Array, term: Array) -> None:

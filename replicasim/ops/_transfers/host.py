@@ -33,6 +33,10 @@ class Transfer(Op):
 class HostLoad(Transfer):
     spec: TensorSpec
 
+    @property
+    def stream_read(self) -> str:
+        return self.stream
+
     def infer(self) -> TensorSpec:
         return self.spec
 

@@ -35,6 +35,10 @@ class RemoteTransfer(Op):
     def repeated(self) -> None:
         return None
 
+    @property
+    def remote_buffer(self) -> int:
+        return self.buffer_id
+
     def prepare(self, ir: Ir, *inputs: TensorSpec) -> Op:
         # Checked late, since a buffer can grow after ops use it.
         buffer = ir._remote_buffers[self.buffer_id - 1]
