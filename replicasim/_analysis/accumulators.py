@@ -1,6 +1,6 @@
 """Variables that are only working storage, and so need not agree between replicas."""
 
-from replicasim._program.program import Block, Loop, Program, walk
+from replicasim._program.program import Block, Program, walk
 from replicasim._program.storage import Buffer, Lifetime
 
 
@@ -37,4 +37,4 @@ def _note_first_uses(block: Block, cleared: dict[Buffer, bool], always_runs: boo
                 clears = fixed and step.op.effect is None and step.op.deterministic
                 cleared[view.buffer] = always_runs and clears and view.is_whole
         for nested in step.blocks:
-            _note_first_uses(nested, cleared, always_runs and isinstance(step.op, Loop))
+            _note_first_uses(nested, cleared, always_runs and step.op.repeats is not None)

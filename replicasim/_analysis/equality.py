@@ -9,7 +9,6 @@ from replicasim._analysis.ssa import SsaForm, SsaValue
 from replicasim._ir.grouping import Grouping
 from replicasim._ir.op import Op
 from replicasim._program.program import Program, VariableSlot
-from replicasim.ops._transfers.host import HostLoad
 
 # Where an op over a grouping leaves replicas equal, from where its input is equal.
 Rule = Callable[[Partition], Partition]
@@ -23,9 +22,9 @@ class Equality:
     """
 
     def __init__(self, program: Program, equal_streams: Collection[str] = ()) -> None:
-        self.versions = SsaForm(program)
+        self.ssa = SsaForm(program)
         if program.roles:
-            join_roles(self.versions)
+            join_roles(self.ssa)
         self.partitions = partitions = Partitions(program.replicas)
         self._promises: dict[tuple[Grouping, Grouping | None], Partition] = {}
         self._streams = dict.fromkeys(equal_streams, partitions.everywhere)
@@ -34,19 +33,19 @@ class Equality:
             self._streams.setdefault(slot.name, within)
         self._rules: dict[Op, Rule] = {}
         self._rule_of = {
-            version: self._rule(version.step.op, version.step.op.over)
-            for version in self.versions.all
-            if version.step and version.step.op.over
+            value: self._rule(value.step.op, value.step.op.over)
+            for value in self.ssa.all
+            if value.step and value.step.op.over
         }
-        self._known = {version: self.at_best(version) for version in self.versions.all}
+        self._known = {value: self.at_best(value) for value in self.ssa.all}
         self._settle()
 
-    def __getitem__(self, version: SsaValue) -> Partition:
-        return self._known[version]
+    def __getitem__(self, value: SsaValue) -> Partition:
+        return self._known[value]
 
-    def holds(self, version: SsaValue, wanted: Partition) -> bool:
+    def holds(self, value: SsaValue, wanted: Partition) -> bool:
         """Whether a value is equal within each of these sets, on the replicas that have it."""
-        return self._known[version] >= wanted.among(version.members)
+        return self._known[value] >= wanted.among(value.members)
 
     def promise(self, slot: VariableSlot) -> Partition:
         """The replicas that are given the same value of a variable, or the same shard of it."""
@@ -56,21 +55,21 @@ class Equality:
             self._promises[key] = self.partitions.of(slot.grouping) & shards
         return self._promises[key]
 
-    def at_best(self, version: SsaValue) -> Partition:
-        """Where a version would be equal if its inputs were equal everywhere."""
-        if version.variable:
-            return self.promise(version.variable)
-        if version.step and isinstance(version.step.op, HostLoad):
-            return self._streams[version.step.op.stream]
-        if version.step and not version.step.op.deterministic:
+    def at_best(self, value: SsaValue) -> Partition:
+        """Where a value would be equal if its inputs were equal everywhere."""
+        if value.variable:
+            return self.promise(value.variable)
+        if value.step and value.step.op.stream_read:
+            return self._streams[value.step.op.stream_read]
+        if value.step and not value.step.op.deterministic:
             return self.partitions.nowhere
-        return self.passed_on(version, self.partitions.everywhere)
+        return self.passed_on(value, self.partitions.everywhere)
 
-    def passed_on(self, version: SsaValue, given: Partition) -> Partition:
-        """What a version keeps of the equality of one of its inputs."""
-        if version.restricts:
-            return given.among(version.members, others_apart=False)
-        rule = self._rule_of.get(version)
+    def passed_on(self, value: SsaValue, given: Partition) -> Partition:
+        """What a value keeps of the equality of one of its inputs."""
+        if value.restricts:
+            return given.among(value.members, others_apart=False)
+        rule = self._rule_of.get(value)
         return rule(given) if rule else given
 
     def _rule(self, op: Op, grouping: Grouping) -> Rule:
@@ -85,9 +84,9 @@ class Equality:
         known = self._known
         pending = [v for v in known if known[v] is not self.partitions.everywhere]
         while pending:
-            version = pending.pop()
-            for user in version.users:
-                finer = known[user] & self.passed_on(user, known[version])
+            value = pending.pop()
+            for user in value.users:
+                finer = known[user] & self.passed_on(user, known[value])
                 if finer is not known[user]:
                     known[user] = finer
                     pending.append(user)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from replicasim._program.program import Block, Loop, Step
+from replicasim._program.program import Block, Step
 from replicasim._program.storage import Buffer
 
 
@@ -33,7 +33,7 @@ class Timeline:
             for nested in step.blocks:
                 inside = self._visit(nested)
                 used |= inside
-                if isinstance(step.op, Loop):
+                if step.op.repeats is not None:
                     self._now += 1
                     self.last.update((b, self._now) for b in inside if self.first[b] < start)
         return used

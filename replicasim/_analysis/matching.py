@@ -18,7 +18,6 @@ from replicasim._ir.replica import MESSAGE_LIMIT, pieces
 from replicasim._program.digests import Digests
 from replicasim._program.program import (
     Block,
-    Loop,
     Program,
     Role,
     Step,
@@ -122,7 +121,7 @@ class Matching:
         self._groups: dict[_Key, list[list[int]]] = {}
         transfers: dict[Grouping, None] = {}
         for step, key in self._keys.items():
-            if key not in self._groups and not isinstance(step.op, Loop):
+            if key not in self._groups and step.op.repeats is None:
                 self._groups[key] = joined_groups(key)
             if step.op.rounds is not None:
                 transfers[key[0]] = None
@@ -173,8 +172,8 @@ class Matching:
         for step in block:
             if step not in self._keys:
                 continue
-            if isinstance(step.op, Loop):
-                count, before, each = step.op.count, script.made.copy(), Counter[Channel]()
+            if step.op.repeats is not None:
+                count, before, each = step.op.repeats, script.made.copy(), Counter[Channel]()
                 inside = (*loops, (count, each))
                 if count and (body := list(self._calls(step.blocks[0], script, inside))):
                     yield Repeated(count, body)

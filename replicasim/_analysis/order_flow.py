@@ -18,57 +18,55 @@ _NO_LOSS = Loss("", Source("", 0))
 class OrderFlow:
     """The order of each value. A subclass says where orders start."""
 
-    def __init__(self, versions: SsaForm) -> None:
-        self.versions = versions
+    def __init__(self, ssa: SsaForm) -> None:
+        self.ssa = ssa
         # Of all the storage, but for a step's result of just the view that it writes.
         self._orders: dict[SsaValue, Order] = {}
-        number = {version: index for index, version in enumerate(versions.all)}
+        number = {value: index for index, value in enumerate(ssa.all)}
         pending, queued = list(range(len(number))), set(number)
         while pending:
-            version = versions.all[heapq.heappop(pending)]
-            queued.remove(version)
-            if (order := self.stored(version)) != self._orders.get(version, ()):
-                self._orders[version] = order
-                for user in version.users:
+            value = ssa.all[heapq.heappop(pending)]
+            queued.remove(value)
+            if (order := self.stored(value)) != self._orders.get(value, ()):
+                self._orders[value] = order
+                for user in value.users:
                     if user not in queued:
                         queued.add(user)
                         heapq.heappush(pending, number[user])
 
-    def stored(self, version: SsaValue) -> Order:
+    def stored(self, value: SsaValue) -> Order:
         """The order that a value's readers find."""
-        order = self.computed(version)
-        view = version.view
-        if order and version.step and view and _replaces_out_of_order(view):
+        order = self.computed(value)
+        view = value.view
+        if order and value.step and view and _replaces_out_of_order(view):
             size, parts = view.buffer.spec.nelms, [(view.window, order)]
-            return element_order.overwritten((), size, parts, loss_at(version.step))
+            return element_order.overwritten((), size, parts, loss_at(value.step))
         return order
 
-    def read(self, view: View, version: SsaValue, step: Step) -> Order:
+    def read(self, view: View, value: SsaValue, step: Step) -> Order:
         """The order of an operand. A single element has none."""
-        order = self._orders.get(version, ())
+        order = self._orders.get(value, ())
         if not order or view.spec.nelms == 1:
             return ()
         return element_order.viewed(order, view.window, loss_at(step))
 
-    def operands(self, version: SsaValue) -> Iterator[tuple[View, Order, Route]]:
+    def operands(self, value: SsaValue) -> Iterator[tuple[View, Order, Route]]:
         """Each operand of a step's result that has an order, with its route to that result."""
-        step, out = version.step, version.view
+        step, out = value.step, value.view
         assert step and out
-        orders = [
-            self.read(*pair, step) for pair in zip(version.reads, version.inputs, strict=False)
-        ]
+        orders = [self.read(*pair, step) for pair in zip(value.reads, value.inputs, strict=False)]
         if any(orders):
             values = [view.buffer.data if view.is_whole else None for view in step.inputs]
             routes = step.op.routes(out.spec, [view.spec for view in step.inputs], values)
-            found = zip(version.reads, orders, routes[len(routes) - len(orders) :], strict=True)
+            found = zip(value.reads, orders, routes[len(routes) - len(orders) :], strict=True)
             yield from (operand for operand in found if operand[1] or operand[2].filled)
 
-    def computed(self, version: SsaValue) -> Order:
+    def computed(self, value: SsaValue) -> Order:
         """The order that follows from a value's inputs."""
-        step, out = version.step, version.view
+        step, out = value.step, value.view
         if step is None or out is None:
-            return self._joined(version)
-        if not (operands := list(self.operands(version))):
+            return self._joined(value)
+        if not (operands := list(self.operands(value))):
             return ()
         loss, whole = loss_at(step), Window.dense(out.spec.shape)
         # Unless it is a shard, a tensor may get parts of unrelated shards from such an op.
@@ -87,13 +85,13 @@ class OrderFlow:
             order = element_order.overwritten(order, out.spec.nelms, parts, loss)
         return order if out.spec.nelms > 1 else ()
 
-    def _joined(self, version: SsaValue) -> Order:
-        orders = [self._orders.get(source, ()) for source in version.inputs]
+    def _joined(self, value: SsaValue) -> Order:
+        orders = [self._orders.get(source, ()) for source in value.inputs]
         if not any(orders):
             return ()
-        new = version.inputs[0]
+        new = value.inputs[0]
         if (
-            version.patches
+            value.patches
             and new.step
             and new.view
             and new.view.buffer.lifetime is not Lifetime.REMOTE
@@ -101,7 +99,7 @@ class OrderFlow:
             size, parts = new.view.buffer.spec.nelms, [(new.view.window, orders[0])]
             return element_order.overwritten(orders[1], size, parts, loss_at(new.step))
         # Starting from its last order, it can only grow vaguer, and so settles.
-        order = self._orders.get(version, ())
+        order = self._orders.get(value, ())
         for other in orders:
             order = combined(order, other, either, _NO_LOSS)
         return order

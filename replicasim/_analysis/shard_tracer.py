@@ -52,10 +52,10 @@ class ShardTracer(OrderFlow):
         self.plain_exchanges: list[tuple[Origin, Step]] = []
         self.faults: list[ProgramError] = []
         self._copies: dict[Hashable, Origin | None] = {}
-        for version in self.versions.all:
-            if version.step and version.view:
-                self._settle(version, version.step, version.view)
-                self._follow_single_elements(version)
+        for value in self.ssa.all:
+            if value.step and value.view:
+                self._settle(value, value.step, value.view)
+                self._follow_single_elements(value)
 
     def group_of(self, view: View) -> Origin | None:
         """A value that the views of one sharding group share; None for a view in none."""
@@ -66,18 +66,18 @@ class ShardTracer(OrderFlow):
         """As `group_of`, for a view that has a `meta_shape`."""
         return self._origins[_place(shard)].root
 
-    def read(self, view: View, version: SsaValue, step: Step) -> Order:
+    def read(self, view: View, value: SsaValue, step: Step) -> Order:
         if origin := self._origins.get(view.buffer):
             if view.spec.nelms == 1:
                 return ()
             return element_order.viewed(order_of(origin), view.window, loss_at(step))
         if origin := self._origins.get(_place(view)):
             return order_of(origin)
-        return super().read(view, version, step)
+        return super().read(view, value, step)
 
-    def stored(self, version: SsaValue) -> Order:
-        declared = version.view and version.view.buffer in self._origins
-        return () if declared else super().stored(version)
+    def stored(self, value: SsaValue) -> Order:
+        declared = value.view and value.view.buffer in self._origins
+        return () if declared else super().stored(value)
 
     def _declare(self, view: View, name: str, source: Source) -> None:
         for place, spec in ((view.buffer, view.buffer.spec), (_place(view), view.spec)):
@@ -98,8 +98,8 @@ class ShardTracer(OrderFlow):
                 if (made := self._origins.get(_place(out))) and _pairs(step, x, out):
                     given.join(made)
 
-    def _settle(self, version: SsaValue, step: Step, out: View) -> None:
-        for view, given in zip(version.reads, version.inputs, strict=False):
+    def _settle(self, value: SsaValue, step: Step, out: View) -> None:
+        for view, given in zip(value.reads, value.inputs, strict=False):
             if (place := _place(view)) is not view.buffer and place in self._origins:
                 # A part of a larger tensor, taken for a shard.
                 whole = self._origins.get(view.buffer)
@@ -109,7 +109,7 @@ class ShardTracer(OrderFlow):
                     else super().read(view, given, step)
                 )
                 self._expect(found, order_of(self._origins[place]), step)
-        for view, order, route in self.operands(version):
+        for view, order, route in self.operands(value):
             if route.others == "exchanged" and not step.op.joins_shards:
                 direct = view.spec.meta_shape and not step.op.cuts_shard
                 kinds = self.exchanged_as_shards if direct else self.exchanged_without_meta_shape
@@ -118,9 +118,9 @@ class ShardTracer(OrderFlow):
                 if not direct:
                     self.plain_exchanges += ((origin, step) for origin in origins)
 
-        order = self.computed(version)
+        order = self.computed(value)
         if out.buffer in self._origins or _place(out) in self._origins:
-            self._expect(order, self.read(out, version, step), step)
+            self._expect(order, self.read(out, value, step), step)
         else:
             origin = next((mark.origins[0] for mark in marks(order)), None)
             is_copy = origin and order == order_of(origin) and out.spec.nelms == origin.length
@@ -132,9 +132,9 @@ class ShardTracer(OrderFlow):
         singles = [origin for origin in origins if origin and origin.length == 1]
         pending, seen = [start] if singles else [], {start}
         while pending:
-            version = pending.pop()
-            if (step := version.step) and version.view:
-                specs, out = [view.spec for view in step.inputs], version.view.spec
+            value = pending.pop()
+            if (step := value.step) and value.view:
+                specs, out = [view.spec for view in step.inputs], value.view.spec
                 if out.meta_shape or step.op.joins_shards:
                     continue
                 routes = step.op.routes(out, specs, [None] * len(specs))
@@ -142,11 +142,11 @@ class ShardTracer(OrderFlow):
                     self.plain_exchanges += ((origin, step) for origin in singles)
                     continue
                 # Broadcast over a larger tensor, it is just a number.
-                spreads = version is start and out.nelms > 1
+                spreads = value is start and out.nelms > 1
                 if not step.op.moves_data and (spreads or not step.op.elementwise):
                     continue
-            pending += (user for user in version.users if user not in seen)
-            seen.update(version.users)
+            pending += (user for user in value.users if user not in seen)
+            seen.update(value.users)
 
     def _expect(self, found: Order, wanted: Order, step: Step) -> None:
         """Join the shards that `found` comes from to the one that it is taken for."""

@@ -11,9 +11,8 @@ from collections import ChainMap, Counter, defaultdict
 from collections.abc import Hashable, Iterable, MutableMapping
 from dataclasses import dataclass, field
 
-from replicasim._program.program import Block, Loop, Program, Step, VariableSlot, walk
+from replicasim._program.program import Block, Program, Step, VariableSlot, walk
 from replicasim._program.storage import Buffer, Lifetime, View
-from replicasim.ops._transfers.host import HostLoad
 from replicasim.ops._transfers.remote import RemoteStore
 
 # A buffer; an entry of a remote buffer, or None for its other entries; or a stream's position.
@@ -79,9 +78,9 @@ class SsaForm:
 
     def join(self, inputs: list[SsaValue], members: frozenset[int], restricts: bool) -> SsaValue:
         """A new value that joins those of several roles."""
-        version = self._new(inputs)
-        version.members, version.restricts = members, restricts
-        return version
+        value = self._new(inputs)
+        value.members, value.restricts = members, restricts
+        return value
 
     def _add_role(self, program: Program) -> None:
         self._entries = _separate_entries(program)
@@ -109,12 +108,12 @@ class SsaForm:
         reads: tuple[View, ...] = (),
         kind: Hashable = None,
     ) -> SsaValue:
-        version = SsaValue(inputs, step, view, reads)
-        version.members, version.loops, version.kind = self._members, self._loops, kind
+        value = SsaValue(inputs, step, view, reads)
+        value.members, value.loops, value.kind = self._members, self._loops, kind
         for source in inputs:
-            source.users.append(version)
-        self.all.append(version)
-        return version
+            source.users.append(value)
+        self.all.append(value)
+        return value
 
     def _first_values(self, program: Program) -> dict[Cell, list[SsaValue]]:
         values: dict[Cell, list[SsaValue]] = {}
@@ -148,12 +147,12 @@ class SsaForm:
             return self._constants[buffer]
         if buffer not in self._entries:
             return state.get(buffer, self.blank)
-        versions = [state[cell] for cell in self._cells(view)]
-        if len(versions) == 1:
-            return versions[0]
-        return self._new(versions, kind=tuple(self._entries[buffer]))
+        values = [state[cell] for cell in self._cells(view)]
+        if len(values) == 1:
+            return values[0]
+        return self._new(values, kind=tuple(self._entries[buffer]))
 
-    def _write(self, view: View, version: SsaValue, state: State) -> None:
+    def _write(self, view: View, value: SsaValue, state: State) -> None:
         buffer = view.buffer
         if buffer in self._entries:
             entry = _entry_of(view)
@@ -161,15 +160,15 @@ class SsaForm:
         else:
             replaces = math.prod(view.window.shape) == buffer.spec.nelms
         for cell in self._cells(view):
-            state[cell] = version if replaces else self._new([version, state.get(cell, self.blank)])
+            state[cell] = value if replaces else self._new([value, state.get(cell, self.blank)])
             state[cell].patches = not replaces
 
     def _block(self, block: Block, state: State) -> State:
         for step in block:
             if not step.blocks:
                 self._kernel(step, state)
-            elif isinstance(step.op, Loop):
-                self._loop(step, step.op.count, state)
+            elif step.op.repeats is not None:
+                self._loop(step, step.op.repeats, state)
             else:
                 self._branch(step, state)
         return state
@@ -180,10 +179,10 @@ class SsaForm:
             # It reads the buffer only to keep the other entries, as every partial write does.
             reads = reads[1:]
         inputs = [self._read(view, state) for view in reads]
-        if isinstance(op, HostLoad):
+        if op.stream_read:
             # Replicas that took different branches may be at different slices of a stream.
-            inputs.append(state[op.stream])
-            state[op.stream] = self._new([state[op.stream]], kind="next slice")
+            inputs.append(state[op.stream_read])
+            state[op.stream_read] = self._new([state[op.stream_read]], kind="next slice")
         for view in step.outputs:
             self._write(view, self._new(inputs, step, view, reads), state)
 
@@ -215,8 +214,8 @@ class SsaForm:
     def _written(self, block: Block) -> Iterable[Cell]:
         cells: list[Cell] = []
         for step in walk(block):
-            if isinstance(step.op, HostLoad):
-                cells.append(step.op.stream)
+            if step.op.stream_read:
+                cells.append(step.op.stream_read)
             for view in step.outputs:
                 cells += self._cells(view)
         return dict.fromkeys(cells)

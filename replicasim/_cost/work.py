@@ -12,7 +12,6 @@ from replicasim._ir.grouping import Grouping
 from replicasim._ir.messages import MpiCall
 from replicasim._program.program import (
     Block,
-    Loop,
     Program,
     Step,
     groupings_in,
@@ -78,9 +77,9 @@ def _add_block(work: Work, block: Block, times: int) -> None:
         for call in step.mpi_calls:
             widest = max(groupings_in([step]), key=lambda grouping: grouping.size)
             work.exchanges[call, widest] += runs
-        if isinstance(step.op, Loop):
-            _add_block(work, step.blocks[0], runs * step.op.count)
-            work.cost.calls += runs * step.op.count
+        if step.op.repeats is not None:
+            _add_block(work, step.blocks[0], runs * step.op.repeats)
+            work.cost.calls += runs * step.op.repeats
         elif step.blocks:
             sides = {inner: Work(Cost(calls=2)) for inner in step.blocks}
             for inner, side in sides.items():

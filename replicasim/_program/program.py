@@ -27,6 +27,10 @@ class Loop(Op):
     count: int
     name = "repeat"
 
+    @property
+    def repeats(self) -> int:
+        return self.count
+
 
 class Branch(Op):
     """Runs the first of its step's two blocks if the step's input is true, else the second."""

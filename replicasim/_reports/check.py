@@ -36,8 +36,8 @@ def findings_of(compiled: Compiled, equal_streams: Collection[str] = ()) -> list
         equality = Equality(program, equal_streams)
         found += [
             *divergences(equality),
-            *mixed_orders(equality.versions),
-            *padded_reductions(equality.versions),
+            *mixed_orders(equality.ssa),
+            *padded_reductions(equality.ssa),
             *redundant_collectives(equality),
         ]
     # A graph that is called many times is at fault once.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from replicasim._ir.grouping import Grouping
 from replicasim._passes.lower import lower
 from replicasim._passes.pipeline import Compiled
-from replicasim._program.program import Block, Branch, Loop, Program, RoleSteps, Step
+from replicasim._program.program import Block, Branch, Program, RoleSteps, Step
 from replicasim._program.storage import View
 from replicasim._reports.explain import explain
 
@@ -32,7 +32,7 @@ def totals(program: Program, block: Block) -> Totals:
     for step in block:
         own = step.mpi_calls
         nested = [totals(program, inner) for inner in step.blocks] or [Totals()]
-        times = step.op.count if isinstance(step.op, Loop) else 1
+        times = 1 if step.op.repeats is None else step.op.repeats
         steps += 1 + times * max(inner.steps for inner in nested)
         calls += len(own) + times * max(inner.mpi_calls for inner in nested)
         nbytes += sum(call.nbytes for call in own) + times * max(
@@ -89,9 +89,9 @@ def describe_steps(
         entry["parts"] = [part.op.label for part in step.parts or ()]
         if step in reasons:
             entry["not_merged"] = reasons[step]
-        if isinstance(step.op, Loop):
-            yield entry | {"count": step.op.count}
-            inside = times * step.op.count
+        if step.op.repeats is not None:
+            yield entry | {"count": step.op.repeats}
+            inside = times * step.op.repeats
             yield from describe_steps(program, step.blocks[0], reasons, depth + 1, inside)
         else:
             yield entry

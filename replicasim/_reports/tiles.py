@@ -16,7 +16,7 @@ from replicasim._ir.tensor import Tensor
 from replicasim._passes.pipeline import Compiled
 from replicasim._passes.sharding import mapping_of
 from replicasim._program.bundle import ShardingGroup
-from replicasim._program.program import Block, Loop, Program, Step, walk
+from replicasim._program.program import Block, Program, Step, walk
 from replicasim._program.storage import Buffer, Lifetime, View
 from replicasim._reports.schedule import Json
 from replicasim._tiles import Reorder, TileMapping, elements_moved
@@ -181,7 +181,7 @@ class TileReport:
                 # A branch counts as the costlier of its two sides.
                 sides = [list(self._exchanges(inner)) for inner in step.blocks]
                 costliest = max(sides, key=_bytes_of)
-                times = step.op.count if isinstance(step.op, Loop) else 1
+                times = 1 if step.op.repeats is None else step.op.repeats
                 yield from ((inner, nbytes * times) for inner, nbytes in costliest if times)
             for member in step.merged or (step,):
                 if nbytes := sum(

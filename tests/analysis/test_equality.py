@@ -19,7 +19,7 @@ def snapshot(t):
 def partitions_of(ir, snapshots):
     written = compile_ir(ir, rs.Options()).written
     equality = Equality(written.program)
-    last = {version.view.buffer: version for version in equality.versions.all if version.step}
+    last = {version.view.buffer: version for version in equality.ssa.all if version.step}
     return [equality[last[written.tensors[t].buffer]] for t in snapshots]
 
 

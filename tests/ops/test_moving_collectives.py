@@ -139,7 +139,7 @@ def test_which_replicas_end_up_equal(name, given, expected):
         x = ops.host_load(rs.h2d_stream((4,), rs.float32, equal_within=within))
         store(MOVES[name](x, group=ir.replica_grouping(group_size=2)))
     equality = Equality(compile_ir(ir, rs.Options()).written.program)
-    (result,) = (value for value in equality.versions.all if value.step and value.step.grouping)
+    (result,) = (value for value in equality.ssa.all if value.step and value.step.grouping)
     assert equality[result].sets == expected
 
 

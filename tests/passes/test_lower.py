@@ -10,7 +10,7 @@ import pytest
 import replicasim as rs
 from replicasim import ops
 from replicasim._reports.recording import Recording
-from replicasim._runtime.execute.replica import Replica, group_keys
+from replicasim._runtime.execute.replica import BoundReplica, group_keys
 from replicasim._support import script_context
 from replicasim.ops import collectives
 from tests.harness import store
@@ -79,7 +79,7 @@ def allocated(program):
     """The bytes of the arrays that a replica holds once it has loaded the program."""
     tracemalloc.start()
     try:
-        replica = Replica(program, 0, dict.fromkeys(group_keys(program), Unconnected()))
+        replica = BoundReplica(program, 0, dict.fromkeys(group_keys(program), Unconnected()))
         arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
         traces = tracemalloc.take_snapshot().filter_traces([arrays]).traces
     finally:

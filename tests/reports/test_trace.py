@@ -11,7 +11,7 @@ from replicasim._program.options import Options
 from replicasim._reports.profile import profile_lines
 from replicasim._reports.recording import Recording
 from replicasim._reports.trace import shortfall, trace_text
-from replicasim._runtime.execute.replica import Replica
+from replicasim._runtime.execute.replica import BoundReplica
 from tests.cli.perfetto import read_trace
 from tests.harness import store
 
@@ -25,7 +25,7 @@ def looping(replicas, count, op=ops.sin):
 
 
 def timing_of(program, recording):
-    return Replica(program, 0, {}, recording.mark_limit(program)).run().timing
+    return BoundReplica(program, 0, {}, recording.mark_limit(program)).run().timing
 
 
 def written(recording, folder):

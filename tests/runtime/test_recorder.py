@@ -14,7 +14,7 @@ from replicasim._reports.recording import Recording
 from replicasim._runtime.execute import recorder
 from replicasim._runtime.execute.executor import BoundBlock
 from replicasim._runtime.execute.recorder import Recorder, clock_offset
-from replicasim._runtime.execute.replica import Replica
+from replicasim._runtime.execute.replica import BoundReplica
 from replicasim._support import script_context
 from tests.harness import store
 
@@ -36,7 +36,7 @@ def test_marks_are_all_that_timing_adds_and_without_it_there_are_none():
         x = ops.exp(rs.variable(np.ones(3, np.float32)))
         store(ops.repeat(ir.create_graph(ops.sin, x), 2, x)[0])
     program = compile_ir(ir, Options()).program
-    plain, timed = Replica(program, 0, {}), Replica(program, 0, {}, mark_limit=10)
+    plain, timed = BoundReplica(program, 0, {}), BoundReplica(program, 0, {}, mark_limit=10)
     plain_calls, timed_calls = (list(bound_calls(r._blocks["run"])) for r in (plain, timed))
 
     mark = Recorder._mark.__qualname__

@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from replicasim._analysis.accumulators import local_accumulators
 from replicasim._analysis.equality import Equality
 from replicasim._analysis.findings.finding import Finding, finding
-from replicasim._analysis.findings.provenance import Trail, trails_to_differences
+from replicasim._analysis.findings.provenance import Provenance, provenances
 from replicasim._analysis.findings.wording import described, group_argument, some_replicas
 from replicasim._analysis.partitions import Partition
 from replicasim._analysis.ssa import SsaValue
 from replicasim._program.program import VariableSlot, walk
 from replicasim._support.source import Source
-from replicasim.ops._transfers.host import HostLoad
-from replicasim.ops._transfers.remote import RemoteTransfer
 
 
 @dataclass(eq=False)
@@ -21,9 +19,9 @@ class _Fault:
     code: str
     tensor: str
     source: Source
-    trail: Trail
+    provenance: Provenance
     wanted: Partition
-    # The first line of the message, and how to mend it if the difference was not meant.
+    # The first line of the message, and how to fix it if the difference was not meant.
     headline: str
     remedy: str
     alternative: str | None = None
@@ -33,7 +31,7 @@ def divergences(equality: Equality) -> Iterator[Finding]:
     """The faults that have causes of their own, then those that follow from one of them."""
     search = _Search(equality)
     faults = [*search.variables(), *search.slices(), *search.branches()]
-    causes = _causes(faults, search.trails)
+    causes = _causes(faults, search.origins)
     for fault in sorted(faults, key=lambda fault: causes[fault] is not fault):
         cause = causes[fault]
         if cause is fault:
@@ -41,58 +39,58 @@ def divergences(equality: Equality) -> Iterator[Finding]:
         else:
             lines = [
                 f"This follows from the difference that reaches '{cause.tensor}' ({cause.source}). "
-                "Mend that first."
+                "Fix that first."
             ]
         yield finding(fault.code, fault.tensor, fault.source, fault.headline, *lines)
 
 
 class _Search:
     def __init__(self, equality: Equality) -> None:
-        self.equality, self.versions = equality, equality.versions
-        self.trails: dict[Partition, dict[SsaValue, Trail]] = {}
+        self.equality, self.ssa = equality, equality.ssa
+        self.origins: dict[Partition, dict[SsaValue, Provenance]] = {}
         self._splits: dict[tuple[Partition, Partition], str] = {}
 
-    def _trail(self, version: SsaValue, wanted: Partition) -> Trail | None:
-        if self.equality.holds(version, wanted):
+    def _provenance(self, value: SsaValue, wanted: Partition) -> Provenance | None:
+        if self.equality.holds(value, wanted):
             return None
-        if wanted not in self.trails:
-            self.trails[wanted] = trails_to_differences(self.equality, wanted)
-        return self.trails[wanted][version]
+        if wanted not in self.origins:
+            self.origins[wanted] = provenances(self.equality, wanted)
+        return self.origins[wanted][value]
 
     def start_of(self, fault: _Fault) -> SsaValue:
         """Where the part of a difference starts that the reductions on its way do not remove."""
-        trail, wanted = fault.trail, fault.wanted
-        while (reduction := trail.survived) and reduction.step and reduction.step.grouping:
+        provenance, wanted = fault.provenance, fault.wanted
+        while (reduction := provenance.survived) and reduction.step and reduction.step.grouping:
             across = wanted & self.equality.partitions.of(reduction.step.grouping).positions
-            earlier = None if across is wanted else self._trail(reduction.inputs[0], across)
+            earlier = None if across is wanted else self._provenance(reduction.inputs[0], across)
             if earlier is None:
                 break
-            trail, wanted = earlier, across
-        return trail.start
+            provenance, wanted = earlier, across
+        return provenance.start
 
-    def _where(self, trail: Trail, wanted: Partition) -> str:
-        wanted = wanted.among(trail.version.members)
-        key = wanted, self.equality[trail.version]
+    def _where(self, provenance: Provenance, wanted: Partition) -> str:
+        wanted = wanted.among(provenance.value.members)
+        key = wanted, self.equality[provenance.value]
         if key not in self._splits:
             self._splits[key] = some_replicas(wanted.first_split(key[1]))
         return self._splits[key]
 
     def variables(self) -> Iterator[_Fault]:
-        exempt = local_accumulators(self.versions.program)
-        for slot in self.versions.program.variables:
-            if slot.all_replicas or slot.name in exempt or slot.name not in self.versions.fetched:
+        exempt = local_accumulators(self.ssa.program)
+        for slot in self.ssa.program.variables:
+            if slot.all_replicas or slot.name in exempt or slot.name not in self.ssa.fetched:
                 continue
             wanted = self.equality.promise(slot)
-            if trail := self._trail(self.versions.fetched[slot.name], wanted):
+            if provenance := self._provenance(self.ssa.fetched[slot.name], wanted):
                 what = "a shard of variable" if slot.reorder else "variable"
                 group = ", group=..." if slot.reorder else group_argument(slot.grouping)
                 yield _Fault(
                     "diverging-variable",
                     slot.name,
-                    _first_write(trail, slot),
-                    trail,
+                    _first_write(provenance, slot),
+                    provenance,
                     wanted,
-                    f"{what} '{slot.name}' should be equal on {self._where(trail, wanted)}, "
+                    f"{what} '{slot.name}' should be equal on {self._where(provenance, wanted)}, "
                     "but its update may differ between them.",
                     "Reduce the gradient first: "
                     f'ops.collectives.replicated_all_reduce(grad, "mean"{group}).',
@@ -101,36 +99,37 @@ class _Search:
                 )
 
     def slices(self) -> Iterator[_Fault]:
-        for version in self.versions.all:
-            if (step := version.step) and step.op.cuts and step.op.over and not step.op.traffic:
+        for value in self.ssa.all:
+            if (step := value.step) and step.op.cuts and step.op.over and not step.op.traffic:
                 name, wanted = step.inputs[0].name, self.equality.partitions.of(step.op.over)
-                if trail := self._trail(version.inputs[0], wanted):
+                if provenance := self._provenance(value.inputs[0], wanted):
                     yield _Fault(
                         "unreduced-slice",
                         name,
                         step.source,
-                        trail,
+                        provenance,
                         wanted,
                         f"{step.op.label} cuts up '{name}', which may differ between "
-                        f"{self._where(trail, wanted)}, so the parts do not make one tensor.",
+                        f"{self._where(provenance, wanted)}, so the parts do not make one tensor.",
                         "All-reduce it first, or reduce and cut it in one step with "
                         "ops.collectives.replicated_reduce_scatter.",
                     )
 
     def branches(self) -> Iterator[_Fault]:
-        for branch, condition in self.versions.conditions.items():
+        for branch, condition in self.ssa.conditions.items():
             for step in walk([branch]):
                 if not step.grouping:
                     continue
                 name, wanted = branch.inputs[0].name, self.equality.partitions.of(step.grouping)
-                if trail := self._trail(condition, wanted):
+                if provenance := self._provenance(condition, wanted):
                     yield _Fault(
                         "divergent-branch",
                         name,
                         branch.source,
-                        trail,
+                        provenance,
                         wanted,
-                        f"the condition '{name}' may differ between {self._where(trail, wanted)}, "
+                        f"the condition '{name}' may differ between "
+                        f"{self._where(provenance, wanted)}, "
                         f"but all of them or none must reach {step.op.label} ({step.source}).",
                         "Make the condition equal first: ops.collectives.replicated_all_reduce("
                         f'condition, "or"{group_argument(step.grouping)}).',
@@ -138,58 +137,56 @@ class _Search:
                     break
 
 
-def _first_write(trail: Trail, slot: VariableSlot) -> Source:
+def _first_write(provenance: Provenance, slot: VariableSlot) -> Source:
     """The line at which the difference enters a variable."""
     source = slot.source
-    here: Trail | None = trail
+    here: Provenance | None = provenance
     while here:
-        version = here.version
-        if version.branch and here.enters_by_condition:
-            return version.branch.source
-        if version.step and version.view:
-            if version.view.buffer is not slot.view.buffer:
+        value = here.value
+        if value.branch and here.enters_by_condition:
+            return value.branch.source
+        if value.step and value.view:
+            if value.view.buffer is not slot.view.buffer:
                 break
-            source = version.step.source
+            source = value.step.source
         here = here.before
     return source
 
 
-def _last_stretch(trail: Trail) -> Iterator[Trail]:
-    """A trail from its end back to the gradient: through the optimiser's elementwise arithmetic."""
-    here: Trail | None = trail
+def _last_stretch(provenance: Provenance) -> Iterator[Provenance]:
+    """From the end back to the gradient, through the optimiser's elementwise arithmetic."""
+    here: Provenance | None = provenance
     while here:
         yield here
-        step = here.version.step
-        if step and not (
-            step.op.elementwise or step.op.over or isinstance(step.op, RemoteTransfer)
-        ):
+        step = here.value.step
+        if step and not (step.op.elementwise or step.op.over or step.op.remote_buffer):
             return
         here = here.before
 
 
 def _causes(
-    faults: list[_Fault], trails: dict[Partition, dict[SsaValue, Trail]]
+    faults: list[_Fault], origins: dict[Partition, dict[SsaValue, Provenance]]
 ) -> dict[_Fault, _Fault]:
-    """For each fault, the one to mend first: that whose gradient its own difference comes from."""
+    """For each fault, the one to fix first: that whose gradient its own difference comes from."""
     owners: dict[SsaValue, _Fault] = {}
-    for fault in sorted(faults, key=lambda fault: fault.trail.length):
-        for trail in _last_stretch(fault.trail):
-            if trail.version in owners:
+    for fault in sorted(faults, key=lambda fault: fault.provenance.length):
+        for provenance in _last_stretch(fault.provenance):
+            if provenance.value in owners:
                 break
-            owners[trail.version] = fault
+            owners[provenance.value] = fault
 
-    earliest: dict[Trail | None, _Fault] = {}
-    for tree in trails.values():
-        for trail in tree.values():
-            if owner := earliest.get(trail.before) or owners.get(trail.version):
-                earliest[trail] = owner
-    blamed = {fault: earliest[fault.trail] for fault in faults}
+    earliest: dict[Provenance | None, _Fault] = {}
+    for tree in origins.values():
+        for provenance in tree.values():
+            if owner := earliest.get(provenance.before) or owners.get(provenance.value):
+                earliest[provenance] = owner
+    blamed = {fault: earliest[fault.provenance] for fault in faults}
     return {fault: cause if blamed[cause] is cause else fault for fault, cause in blamed.items()}
 
 
 def _explanation(fault: _Fault, search: _Search) -> Iterator[str]:
     start = search.start_of(fault)
-    survived = fault.trail.survived.step if fault.trail.survived else None
+    survived = fault.provenance.survived.step if fault.provenance.survived else None
     if not (start.step or start.variable):
         yield from _between_roles(start)
         return
@@ -202,9 +199,9 @@ def _explanation(fault: _Fault, search: _Search) -> Iterator[str]:
     else:
         yield f"The difference starts at {origin} and no all-reduce removes it."
 
-    stretch = list(_last_stretch(fault.trail))
-    branch = next((trail.version.branch for trail in stretch if trail.enters_by_condition), None)
-    on_stretch = any(trail.version.step is survived for trail in stretch)
+    stretch = list(_last_stretch(fault.provenance))
+    branch = next((link.value.branch for link in stretch if link.enters_by_condition), None)
+    on_stretch = any(provenance.value.step is survived for provenance in stretch)
     if branch:
         yield (
             f"It decides the branch at {branch.source}. Make the condition equal first: "
@@ -219,7 +216,7 @@ def _explanation(fault: _Fault, search: _Search) -> Iterator[str]:
             "All-reduce the scattered parts between the groups, or scatter over all the replicas. "
             "Then all-gather them, unless a shard is wanted."
         )
-    elif cure and _is_setting(start) and stretch[-1].version is start:
+    elif cure and _is_setting(start) and stretch[-1].value is start:
         cure += " If not, all-reduce it."
     else:
         yield fault.remedy
@@ -236,12 +233,12 @@ def _between_roles(meeting: SsaValue) -> Iterator[str]:
     yield "All-reduce what they compute it from, then apply the same ops to the result in each."
 
 
-def _last_line(version: SsaValue) -> str:
-    pending, seen = [version], {version}
-    for version in pending:
-        if version.step:
-            return f"computed at {version.step.source}"
-        pending += (earlier := [x for x in version.inputs if x not in seen])
+def _last_line(value: SsaValue) -> str:
+    pending, seen = [value], {value}
+    for value in pending:
+        if value.step:
+            return f"computed at {value.step.source}"
+        pending += (earlier := [x for x in value.inputs if x not in seen])
         seen.update(earlier)
     return "left as it is"
 
@@ -258,8 +255,8 @@ def _origin(start: SsaValue, equality: Equality) -> tuple[str, str | None]:
         return f"variable '{slot.name}' ({slot.source})", None
     assert start.step
     op = start.step.op
-    if isinstance(op, HostLoad):
-        stream = next(s for s in equality.versions.program.inputs if s.name == op.stream)
+    if op.stream_read:
+        stream = next(s for s in equality.ssa.program.inputs if s.name == op.stream_read)
         return f"stream '{stream.name}' ({stream.source})", (
             f"If '{stream.name}' brings these replicas the same data, say so: "
             f"h2d_stream(..., equal_within=grouping), or check --equal-stream {stream.name}."

@@ -16,7 +16,7 @@ class Finding:
     tensor: str
     file: str
     line: int
-    # What is wrong, where it starts and how to mend it, a line for each.
+    # What is wrong, where it starts and how to fix it, a line for each.
     message: str
 
     @property

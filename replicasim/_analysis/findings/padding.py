@@ -14,11 +14,9 @@ import numpy as np
 from replicasim._analysis.findings.finding import Finding, finding
 from replicasim._analysis.findings.probe import probe
 from replicasim._analysis.ssa import SsaForm, SsaValue
-from replicasim._ir.op import Copy
 from replicasim._program.program import Step
 from replicasim._program.storage import View
 from replicasim._support.arrays import Array, kind_of
-from replicasim.ops._transfers.remote import RemoteTransfer
 
 
 class _Fill(Enum):
@@ -37,19 +35,19 @@ _SAMPLES = (np.array([1.5, 2.25, 4.0]), np.array([-1.5, -2.25, -4.0]))
 _SAMPLE_DEPTH = 4
 
 
-# A part's first version, and its length.
-Part = tuple[SsaValue, int]
+# A part's first value, and its length.
+Padded = tuple[SsaValue, int]
 
 
-def _spread(parts: Iterable[Part]) -> dict[SsaValue, Part]:
-    """The versions that are laid out like one of these parts, each with that part."""
+def _spread(parts: Iterable[Padded]) -> dict[SsaValue, Padded]:
+    """The values that are laid out like one of these parts, each with that part."""
     reached = {part[0]: part for part in parts}
     queue = deque(reached)
     while queue:
-        version = queue.popleft()
-        part = reached[version]
-        for user in version.users:
-            if user not in reached and _keeps_places(user, version, part[1]):
+        value = queue.popleft()
+        part = reached[value]
+        for user in value.users:
+            if user not in reached and _keeps_places(user, value, part[1]):
                 reached[user] = part
                 queue.append(user)
     return reached
@@ -59,7 +57,7 @@ def _keeps_places(user: SsaValue, source: SsaValue, length: int) -> bool:
     if user.step is None or user.view is None:
         return user.branch is None or source is not user.inputs[-1]
     op, spec = user.step.op, user.view.spec
-    if isinstance(op, RemoteTransfer):
+    if op.remote_buffer:
         return source is user.inputs[0]
     if not (op.keeps_positions or spec.meta_shape):
         return False
@@ -67,83 +65,83 @@ def _keeps_places(user: SsaValue, source: SsaValue, length: int) -> bool:
     return spec.nelms == length and any(view.spec.nelms == length for view in reads)
 
 
-def padded_reductions(versions: SsaForm) -> Iterator[Finding]:
-    padded = _spread(filter(None, map(_padded_part, versions.all)))
-    reductions = [version for version in versions.all if padded and _reduces(version, padded)]
+def padded_reductions(ssa: SsaForm) -> Iterator[Finding]:
+    padded = _spread(filter(None, map(_padded_part, ssa.all)))
+    reductions = [value for value in ssa.all if padded and _reduces(value, padded)]
     if not reductions:
         return
-    padding = _Padding(versions, padded)
-    for version in reductions:
-        if version.step and padding.changes(version):
-            yield padding.report(version, version.step)
+    padding = _Padding(ssa, padded)
+    for value in reductions:
+        if value.step and padding.changes(value):
+            yield padding.report(value, value.step)
 
 
-def _padded_part(version: SsaValue) -> Part | None:
-    if (slot := version.variable) and slot.reorder:
+def _padded_part(value: SsaValue) -> Padded | None:
+    if (slot := value.variable) and slot.reorder:
         length, shards, whole = slot.view.spec.nelms, slot.reorder.shards, slot.spec.nelms
-    elif version.step and version.view and version.step.op.cuts_shard:
-        assert version.step.op.over
-        length, shards = version.view.spec.nelms, version.step.op.over.size
-        whole = math.prod(version.view.spec.meta_shape)
+    elif value.step and value.view and value.step.op.cuts_shard:
+        assert value.step.op.over
+        length, shards = value.view.spec.nelms, value.step.op.over.size
+        whole = math.prod(value.view.spec.meta_shape)
     else:
         return None
-    return (version, length) if length * shards > whole else None
+    return (value, length) if length * shards > whole else None
 
 
-def _reduces(version: SsaValue, padded: dict[SsaValue, Part]) -> bool:
-    if version.step is None or version.view is None or version.view.spec.nelms != 1:
+def _reduces(value: SsaValue, padded: dict[SsaValue, Padded]) -> bool:
+    if value.step is None or value.view is None or value.view.spec.nelms != 1:
         return False
-    op = version.step.op
+    op = value.step.op
     if op.elementwise or op.moves_data or op.over:
         return False
-    return any(_covers(view, given, padded) for view, given in _operands(version))
+    return any(_covers(view, given, padded) for view, given in _operands(value))
 
 
-def _operands(version: SsaValue) -> Iterator[tuple[View, SsaValue]]:
-    return zip(version.reads, version.inputs, strict=False)
+def _operands(value: SsaValue) -> Iterator[tuple[View, SsaValue]]:
+    return zip(value.reads, value.inputs, strict=False)
 
 
-def _covers(view: View, given: SsaValue, padded: dict[SsaValue, Part]) -> bool:
+def _covers(view: View, given: SsaValue, padded: dict[SsaValue, Padded]) -> bool:
     return given in padded and view.spec.nelms == padded[given][1]
 
 
 class _Padding:
-    def __init__(self, versions: SsaForm, padded: dict[SsaValue, Part]) -> None:
+    def __init__(self, ssa: SsaForm, padded: dict[SsaValue, Padded]) -> None:
         self._padded = padded
         self._answers: dict[Hashable, Fill] = {}
-        # The value in a shard's padding, or in all of a constant. SsaForm not yet met are absent.
+        # The value in a shard's padding, or in all of a constant. Values not yet met are absent.
         self._fills: dict[SsaValue, Fill] = {}
-        pending = deque(versions.all)
+        pending = deque(ssa.all)
         queued = set(pending)
         while pending:
-            version = pending.popleft()
-            queued.remove(version)
-            old, new = self._fills.get(version), self._fill(version)
+            value = pending.popleft()
+            queued.remove(value)
+            old, new = self._fills.get(value), self._fill(value)
             if old is not _Fill.VARIES and new != old:
-                self._fills[version] = new if old is None else _Fill.VARIES
-                pending += (user for user in dict.fromkeys(version.users) if user not in queued)
-                queued.update(version.users)
+                self._fills[value] = new if old is None else _Fill.VARIES
+                pending += (user for user in dict.fromkeys(value.users) if user not in queued)
+                queued.update(value.users)
 
-    def _fill(self, version: SsaValue) -> Fill:
-        step, view = version.step, version.view
-        if version.variable:
-            return 0 if version.variable.reorder else _Fill.VARIES
+    def _fill(self, value: SsaValue) -> Fill:
+        step, view = value.step, value.view
+        if value.variable:
+            return 0 if value.variable.reorder else _Fill.VARIES
         if view is None:
-            sides = version.inputs[:-1] if version.branch else version.inputs
+            sides = value.inputs[:-1] if value.branch else value.inputs
             fills = {self._fills[side] for side in sides if side in self._fills} or {0}
             return fills.pop() if len(fills) == 1 else _Fill.VARIES
         if step is None:
             data = view.buffer.data
             return _fill_of(data) if data is not None and data.size == 1 else _Fill.VARIES
 
-        given = tuple(self._fills[source] for _, source in _operands(version))
+        given = tuple(self._fills[source] for _, source in _operands(value))
         if step.op.cuts_shard:
             return 0
         if step.op.over and step.op.keeps_positions:
             return 0 if given == (0,) else _Fill.VARIES
-        if isinstance(step.op, Copy | RemoteTransfer):
+        if step.is_copy or step.op.remote_buffer:
             return given[0]
-        if version not in self._padded and not view.spec.meta_shape:
+        if value not in self._padded and not view.spec.meta_shape:
             return _Fill.VARIES
         views = step.outputs + step.inputs
         question = step.op, given, views.index(view), *(v.spec.dtype for v in views)
@@ -175,16 +173,14 @@ class _Padding:
                 return True
         return False
 
-    def _elements(self, view: View, version: SsaValue, sample: Array, depth: int) -> Array:
+    def _elements(self, view: View, value: SsaValue, sample: Array, depth: int) -> Array:
         """What some real elements of an operand could be."""
-        if view.spec.nelms == 1 and version not in self._padded:
-            return _example(self._fills[version], view, 0)
-        step = version.step
-        if depth and step and version.view and step.op.elementwise and version in self._padded:
-            inputs = [
-                self._elements(v, given, sample, depth - 1) for v, given in _operands(version)
-            ]
-            if (result := probe(step, inputs, version.view, sample.size)) is not None:
+        if view.spec.nelms == 1 and value not in self._padded:
+            return _example(self._fills[value], view, 0)
+        step = value.step
+        if depth and step and value.view and step.op.elementwise and value in self._padded:
+            inputs = [self._elements(v, given, sample, depth - 1) for v, given in _operands(value)]
+            if (result := probe(step, inputs, value.view, sample.size)) is not None:
                 return result
         kind = view.spec.dtype.as_numpy().kind
         return sample > 0 if kind == "b" else abs(sample) if kind == "u" else sample
@@ -217,8 +213,8 @@ class _Padding:
 def _fill_of(element: Array) -> Fill:
     if kind_of(element.dtype) not in "biufc":
         return _Fill.VARIES
-    value: complex = element.item()
-    return value if value == value else _Fill.NAN
+    number: complex = element.item()
+    return number if number == number else _Fill.NAN
 
 
 def _example(fill: Fill, view: View, trial: int) -> Array:

@@ -11,31 +11,31 @@ from replicasim._analysis.ssa import SsaValue
 
 
 @dataclass(eq=False, slots=True)
-class Trail:
-    """A shortest way from where a difference starts to `version`."""
+class Provenance:
+    """A shortest way from where a difference starts to `value`."""
 
-    version: SsaValue
-    before: Trail | None
+    value: SsaValue
+    before: Provenance | None
     start: SsaValue
     length: int
     # The last reduction on the way, which the difference survived.
     survived: SsaValue | None
 
-    def extended(self, version: SsaValue) -> Trail:
-        step = version.step
-        survived = version if step and step.op.reduces_by else self.survived
-        return Trail(version, self, self.start, self.length + 1, survived)
+    def extended(self, value: SsaValue) -> Provenance:
+        step = value.step
+        survived = value if step and step.op.reduces_by else self.survived
+        return Provenance(value, self, self.start, self.length + 1, survived)
 
     @property
     def enters_by_condition(self) -> bool:
         """Whether the last move is from a branch's condition to what the branch writes."""
-        version = self.version
-        return bool(version.branch and self.before and self.before.version is version.inputs[-1])
+        value = self.value
+        return bool(value.branch and self.before and self.before.value is value.inputs[-1])
 
 
-def trails_to_differences(equality: Equality, wanted: Partition) -> dict[SsaValue, Trail]:
-    """A trail for each version that may differ inside a set of `wanted`, after those it extends."""
-    differing = [v for v in equality.versions.all if not equality.holds(v, wanted)]
+def provenances(equality: Equality, wanted: Partition) -> dict[SsaValue, Provenance]:
+    """One for each value that may differ inside a set of `wanted`, after those it extends."""
+    differing = [v for v in equality.ssa.all if not equality.holds(v, wanted)]
     unreached = set(differing)
     # A scatter or slice makes members differ by design, so it is blamed only if nothing else is.
     sources, makers = [], []
@@ -48,15 +48,15 @@ def trails_to_differences(equality: Equality, wanted: Partition) -> dict[SsaValu
     # What is left starts where roles meet: at a call that they share, or else at a variable.
     calls = [v for v in differing if v.step and v.step.grouping]
     meetings = [v for v in differing if v.inputs and v.inputs[0].restricts]
-    trails: dict[SsaValue, Trail] = {}
+    origins: dict[SsaValue, Provenance] = {}
     for starts in (sources, makers, calls, meetings):
-        queue = deque(Trail(v, None, v, 0, None) for v in starts if v in unreached)
+        queue = deque(Provenance(v, None, v, 0, None) for v in starts if v in unreached)
         unreached.difference_update(starts)
         while queue:
-            trail = queue.popleft()
-            trails[trail.version] = trail
-            for user in trail.version.users:
+            provenance = queue.popleft()
+            origins[provenance.value] = provenance
+            for user in provenance.value.users:
                 if user in unreached:
                     unreached.remove(user)
-                    queue.append(trail.extended(user))
-    return trails
+                    queue.append(provenance.extended(user))
+    return origins

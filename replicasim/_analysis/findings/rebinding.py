@@ -20,13 +20,13 @@ def unwritten_variables(written: Inlined) -> Iterator[Finding]:
     for t, value in written.tensors.items():
         if t._rebound and isinstance(value, View) and value.buffer in unwritten:
             name, (symbol, source) = unwritten[value.buffer], t._rebound
-            mend = _IN_PLACE.get(symbol, f"ops.var_updates.copy_var_update_(w, w {symbol[:-1]} x)")
+            fix = _IN_PLACE.get(symbol, f"ops.var_updates.copy_var_update_(w, w {symbol[:-1]} x)")
             yield finding(
                 "unwritten-variable",
                 name,
                 source,
                 f"variable '{name}' is never written: `{symbol}` makes a new tensor, and only the "
                 "Python name moves to it.",
-                f"To update the variable, write `{mend}`. "
+                f"To update the variable, write `{fix}`. "
                 f"If a new tensor is meant, write `y = w {symbol[:-1]} x`.",
             )

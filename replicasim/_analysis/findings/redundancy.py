@@ -13,10 +13,10 @@ def redundant_collectives(equality: Equality) -> Iterator[Finding]:
     # An all-reduce in a graph with several callers is needed if any of them needs it.
     redundant: dict[tuple[str, Source], Op] = {}
     needed = set()
-    for version in equality.versions.all:
-        if (step := version.step) and step.op.all_reduces and step.grouping:
+    for value in equality.ssa.all:
+        if (step := value.step) and step.op.all_reduces and step.grouping:
             key = step.inputs[0].name, step.source
-            if equality.holds(version.inputs[0], equality.partitions.of(step.grouping)):
+            if equality.holds(value.inputs[0], equality.partitions.of(step.grouping)):
                 redundant[key] = step.op
             else:
                 needed.add(key)

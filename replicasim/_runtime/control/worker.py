@@ -9,7 +9,7 @@ from threadpoolctl import ThreadpoolController
 from replicasim._passes.pipeline import collector_paused
 from replicasim._program.program import Program
 from replicasim._runtime.control.channel import OBJECT, OUTPUTS, OUTPUTS_AND_REPORT, RUN, Channel
-from replicasim._runtime.execute.replica import GroupKey, Replica
+from replicasim._runtime.execute.replica import BoundReplica, GroupKey
 
 Groups = dict[GroupKey, Any]
 
@@ -25,7 +25,7 @@ class Worker:
         blas_threads: int | None = None,
     ) -> None:
         self.rank = rank
-        self.replicas: dict[int, Replica] = {}
+        self.replicas: dict[int, BoundReplica] = {}
         self._groups: dict[int, Groups] = {}
         self._open_groups, self._close_groups = open_groups, close_groups
         self._blas_threads = blas_threads
@@ -72,7 +72,7 @@ class Worker:
         groups = self._groups[handle] = self._open_groups(replicas, keys)
         with collector_paused():
             loaded = pickle.loads(program) if isinstance(program, bytes) else program
-            self.replicas[handle] = Replica(loaded, self.rank, groups, mark_limit)
+            self.replicas[handle] = BoundReplica(loaded, self.rank, groups, mark_limit)
         self.limit_threads()
 
     def close(self, handle: int) -> None:

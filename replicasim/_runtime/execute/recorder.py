@@ -17,9 +17,9 @@ from replicasim._program.program import Program, walk
 from replicasim._runtime.execute.executor import BoundBlock
 from replicasim._support.arrays import Array
 
-# A part is a step's neighbouring calls of one kind. Its row holds the step's position in
+# A span is a step's neighbouring calls of one kind. Its row holds the step's position in
 # `walk(program.steps)`, the kind, and whether the step begins with it.
-Part = tuple[int, int, bool]
+Span = tuple[int, int, bool]
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ class Timing:
 
     start: int
     end: int
-    # A row for each part that ran: the part, its time in all, and how often it ran.
+    # A row for each span that ran: the span, its time in all, and how often it ran.
     totals: Array
-    # A row for each time that a part began: the part, and when. It lasts until the next begins.
+    # A row for each time that a span began: the span, and when. It lasts until the next begins.
     marks: Array
     # How many marks are left out, from the middle of those above.
     dropped: int
@@ -52,19 +52,19 @@ class Listener(Protocol):
 class Recorder:
     def __init__(self, program: Program, mark_limit: int) -> None:
         self._positions = {step: position for position, step in enumerate(walk(program.steps))}
-        self._parts: list[Part] = []
+        self._spans: list[Span] = []
         self._half = mark_limit // 2
         self.start()
 
     def instrumented(self, block: BoundBlock) -> BoundBlock:
-        """The block with a mark before each part. A failure skips marks, as it does kernels."""
+        """The block with a mark before each span. A failure skips marks, as it does kernels."""
         instrumented, previous = BoundBlock(), None
         calls = zip(block.steps, block.calls, block.collectives, block.activities, strict=True)
         for step, call, collective, kind in calls:
             if (step, kind) != previous:
-                instrumented.add(step, partial(self._mark, len(self._parts)), kind)
+                instrumented.add(step, partial(self._mark, len(self._spans)), kind)
                 begins = previous is None or previous[0] is not step
-                self._parts.append((self._positions[step], kind, begins))
+                self._spans.append((self._positions[step], kind, begins))
             instrumented.add(step, collective or call, kind)
             previous = step, kind
         return instrumented
@@ -73,14 +73,14 @@ class Recorder:
         self._spent, self._visits = defaultdict[int, int](int), defaultdict[int, int](int)
         self._first: list[tuple[int, int]] = []
         self._latest = deque[tuple[int, int]](maxlen=self._half)
-        self._part = -1
+        self._span = -1
         self._start = self._since = perf_counter_ns()
 
     def finish(self, failure: str | None) -> Timing:
-        end, parts = perf_counter_ns(), self._parts
-        self._spent[self._part] += end - self._since
-        totals = [(*parts[p], self._spent[p], visits) for p, visits in self._visits.items()]
-        marks = [(*parts[p], time) for p, time in (*self._first, *self._latest)]
+        end, spans = perf_counter_ns(), self._spans
+        self._spent[self._span] += end - self._since
+        totals = [(*spans[p], self._spent[p], visits) for p, visits in self._visits.items()]
+        marks = [(*spans[p], time) for p, time in (*self._first, *self._latest)]
         return Timing(
             self._start,
             end,
@@ -90,12 +90,12 @@ class Recorder:
             failure,
         )
 
-    def _mark(self, part: int) -> None:
+    def _mark(self, span: int) -> None:
         now = perf_counter_ns()
-        self._spent[self._part] += now - self._since
-        self._visits[part] += 1
-        self._part, self._since = part, now
-        (self._first if len(self._first) < self._half else self._latest).append((part, now))
+        self._spent[self._span] += now - self._since
+        self._visits[span] += 1
+        self._span, self._since = span, now
+        (self._first if len(self._first) < self._half else self._latest).append((span, now))
 
 
 def clock_offset(read_clock: Callable[[], int], rounds: int = 5) -> int:

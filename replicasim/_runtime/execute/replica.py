@@ -16,7 +16,6 @@ from replicasim._ir.replica import Group
 from replicasim._program.program import (
     Block,
     Branch,
-    Loop,
     Program,
     Step,
     groupings_in,
@@ -55,7 +54,7 @@ def lasting_writes(steps: Iterable[Step]) -> set[Buffer]:
     return {b for b in written if b.lifetime in (Lifetime.PERSISTENT, Lifetime.REMOTE)}
 
 
-class Replica:
+class BoundReplica:
     def __init__(
         self,
         program: Program,
@@ -211,8 +210,8 @@ class Replica:
 
     def _bind_control(self, step: Step) -> Iterator[Call]:
         blocks = [self._bind_block(block) for block in step.blocks]
-        if isinstance(step.op, Loop):
-            loop = partial(self.executor.loop, blocks[0], step.op.count)
+        if step.op.repeats is not None:
+            loop = partial(self.executor.loop, blocks[0], step.op.repeats)
             yield CollectiveCall(loop) if blocks[0].has_collectives else loop
             return
         condition = self._array(step.inputs[0])
