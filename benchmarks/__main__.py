@@ -11,7 +11,7 @@ import click
 from benchmarks import accuracy
 from benchmarks.processes import BenchmarkError
 from benchmarks.results import machine, print_table
-from benchmarks.sections import collectives, compiling, memory, reorder, training
+from benchmarks.sections import collectives, compiling, memory, reorder, scale, training
 from benchmarks.settings import PEERS, Settings
 
 SECTIONS = {
@@ -22,6 +22,7 @@ SECTIONS = {
     "reorder": reorder.measure,
     "memory": memory.measure,
     "compile": compiling.measure,
+    "scale": scale.measure,
     "accuracy": accuracy.measure,
 }
 

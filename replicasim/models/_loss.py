@@ -3,19 +3,20 @@
 import numpy as np
 
 import replicasim as rs
-from replicasim import ReplicaGrouping, Tensor, ops
-from replicasim.models._transformer import integers
+from replicasim import Tensor, ops
+from replicasim.models._plan import Mesh
+from replicasim.models._transformer import in_dtype, integers
 from replicasim.ops import collectives, var_updates
 
 
 def cross_entropy(
-    logits: Tensor, targets: Tensor, vocab: int, scale: float, group: ReplicaGrouping
+    logits: Tensor, targets: Tensor, scale: float, mesh: Mesh
 ) -> tuple[Tensor, Tensor]:
     """The sum of the rows' losses, and `scale` times its gradient in this member's logits.
 
-    As in Megatron, one float32 copy of the logits turns into the gradient in place, and only three
-    numbers a row travel.
+    The logits stay where they are, and only three numbers a row travel.
     """
+    vocab, group = mesh.config.vocab, mesh.tensor
     rows, width = logits.shape
     first = ops.replica_index(group) * width if group.group_size > 1 else integers(0)
     x = ops.cast(logits, rs.float32)
@@ -34,5 +35,8 @@ def cross_entropy(
 
     total = collectives.replicated_all_reduce(ops.sum(ops.exp_(x), axis=1), "add", group)
     var_updates.accumulator_scale_(x, (scale / total)[:, None])
-    var_updates.sparse_accumulate_(x.flatten_(), rs.constant(np.full(rows, -scale)), places)
-    return ops.sum(ops.log(total) - picked), ops.cast(x, logits.dtype)
+    # Megatron turns one copy of the logits into the gradient, where PyTorch holds three.
+    marked = x if mesh.follows_megatron else ops.init(x.shape, x.dtype)
+    var_updates.sparse_accumulate_(marked.flatten_(), rs.constant(np.full(rows, -scale)), places)
+    gradient = x if marked is x else x + marked
+    return ops.sum(ops.log(total) - picked), in_dtype(gradient, logits.dtype)

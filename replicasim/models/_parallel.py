@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import replicasim as rs
 from replicasim import Graph, ReplicaGrouping, Tensor, ops, transforms
@@ -16,6 +17,9 @@ def apply_plan(mesh: Mesh) -> Transformer:
     model = Transformer(mesh.config, plan.micro_batch, mesh.seq, mesh.dtype, plan.capacity_factor)
     if plan.attention == "plain":
         model = replace(model, attend=plain_attention, needs_mask=True)
+    if plan.kernels != "eager":
+        # One kernel for both ops has no result in between to save.
+        model = replace(model, swiglu=partial(transforms.checkpoint, model.swiglu))
     if plan.recompute == "selective" and mesh.follows_megatron:
         model = recompute_attention(model)
     if mesh.splits_sequence:

@@ -26,7 +26,7 @@ class ModelProgram:
     def options(self) -> rs.Options:
         """Options that keep the order written, and give each part's weights one call."""
         # Contiguating would gather all layers ahead, which is what ZeRO 3 is there to avoid.
-        return rs.Options(contiguate=False, merge_limit=sys.maxsize)
+        return rs.Options(contiguate=False, merge_limit=sys.maxsize, merge_memory=sys.maxsize)
 
     @property
     def session(self) -> rs.Session:

@@ -132,8 +132,7 @@ class _MicroBatch:
         if not self._turns:
             var_updates.copy_var_update_(self._state["activation_out"], x)
             return
-        vocab, group = self._mesh.config.vocab, self._mesh.tensor
-        loss, gradient = cross_entropy(x, self._tokens(1), vocab, self._stage.scale, group)
+        loss, gradient = cross_entropy(x, self._tokens(1), self._stage.scale, self._mesh)
         ops.add_(self._state["loss"], loss)
         self.backward(gradient)
 

@@ -37,6 +37,10 @@ def _products(x: Tensor, matrices: Sequence[Tensor]) -> Sequence[Tensor]:
     return [x @ matrix for matrix in matrices]
 
 
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return ops.swish(gate) * up
+
+
 def _flash_attention(q: Tensor, k: Tensor, v: Tensor, p: float, given: Tensors) -> Tensor:
     return ops.attention(q, k, v, causal=True, dropout=p, seed=given.get("seeds"))
 
@@ -70,6 +74,7 @@ class Transformer:
     # Causal attention on (batch, heads, seq, head size), given a dropout rate, seeds and a mask.
     attend: Callable[[Tensor, Tensor, Tensor, float, Tensors], Tensor] = _flash_attention
     needs_mask: bool = False
+    swiglu: Callable[[Tensor, Tensor], Tensor] = _swiglu
     # Runs the experts on the rows that were sent to each.
     at_experts: Callable[[Function, Tensor], Tensor] = lambda experts, rows: experts(rows)
     # Of all positions, those that are read. Of those, the ones with rows between the blocks.
@@ -150,8 +155,7 @@ class Transformer:
             (up,) = self._widened(x, given, "up")
             active = ops.geluerf(up) if self.config.exact_gelu else ops.gelu(up)
         else:
-            gate, up = self._widened(x, given, "gate", "up")
-            active = ops.swish(gate) * up
+            active = self.swiglu(*self._widened(x, given, "gate", "up"))
         return self._narrowed(active, given, "down")
 
     def _mixture(self, x: Tensor, given: Tensors) -> Tensor:
