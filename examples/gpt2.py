@@ -3,7 +3,7 @@
     replicasim run -n 4 examples/gpt2.py --text book.txt --prompt "Once upon a time"
     replicasim run -n 4 examples/gpt2.py --tiny
 
-fine_tuning.py does the work, with replicasim.models. docs/gpt2.md explains it.
+fine_tuning.py does the work, with replicasim.models. docs/fine-tuning.md explains it.
 """
 
 from fine_tuning import Example, run

@@ -3,7 +3,7 @@
     replicasim run -n 3 examples/llama.py --prompt "Once upon a time"
     replicasim run -n 2 examples/llama.py --pipeline-parallel 2 --text book.txt --save tuned
 
-fine_tuning.py does the work, with replicasim.models. docs/gpt2.md lists the options.
+fine_tuning.py does the work, with replicasim.models. docs/fine-tuning.md lists the options.
 """
 
 from fine_tuning import Example, run

@@ -86,6 +86,10 @@ class Config:
             raise ModelError("Only the llama family can have experts.")
         if 0 < self.experts < self.top_k:
             raise ModelError(f"top_k ({self.top_k}) is more than experts ({self.experts}).")
+        if (s := self.rope_scaling) and not (
+            s.factor > 0 and s.low_freq_factor < s.high_freq_factor
+        ):
+            raise ModelError(f"{s} needs a factor above 0, and the low factor below the high one.")
         limits = dict.fromkeys(("dropout", "embedding_dropout", "attention_dropout"), 1.0)
         for name, limit in (limits | {"norm_epsilon": math.inf, "rope_base": math.inf}).items():
             value = getattr(self, name)

@@ -86,13 +86,14 @@ def bytes_a_layer(**plan):
 
 
 def test_a_layer_stores_what_its_recomputation_leaves():
-    # The weights and their gradients take 0.57. Korthikanti et al. count 16 without dropout.
+    # The weights and their gradients take 0.57. Korthikanti et al. count 16 without dropout, and
+    # here attention's result is also kept with its heads joined.
     none, full = bytes_a_layer(), bytes_a_layer(recompute="full")
     assert full == pytest.approx(1.57, abs=0.4)
-    assert none == pytest.approx(16.57, abs=0.6)
+    assert none == pytest.approx(17.57, abs=1)
     assert full < bytes_a_layer(recompute="selective") < none - 4
     plain = {"attention": "plain", "kernels": "fused"}
-    assert bytes_a_layer(**plain) == pytest.approx(none + 4096 / 64, abs=1)
+    assert bytes_a_layer(**plain) == pytest.approx(none - 1 + 4096 / 64, abs=1)
     assert bytes_a_layer(recompute="selective", **plain) == pytest.approx(none, abs=1)
 
 

@@ -13,7 +13,7 @@ from replicasim import dtypes
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
 from replicasim._ir.ir import Ir
-from replicasim._ir.node import add_node, apply
+from replicasim._ir.node import add_node, apply, check_tensors
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
@@ -178,6 +178,56 @@ class GroupNormGrad(_Grouped, FusedGradient):
         return sums + by_row + cost.passes(dx, binary=2)
 
 
+class HalfLayerNorm(Op):
+    """A layer norm that saves its 16-bit input, as PyTorch's does, in place of a float32 tensor."""
+
+    norm: LayerNorm
+    name = "layer_norm"
+    float_only = True
+
+    def infer(self, x: TensorSpec, weight: TensorSpec, bias: TensorSpec) -> TensorSpec:
+        return self.norm.infer(x, weight, bias)[0]
+
+    def check(self, x: TensorSpec, weight: TensorSpec, bias: TensorSpec) -> None:
+        self.norm.check(x, weight, bias)
+
+    def bind(self, replica: Replica, y: Array, x: Array, *parameters: Array) -> Iterable[Call]:
+        return self.norm.bind(replica, y, *_statistics(replica, x), x, *parameters)
+
+    def cost(self, y: TensorSpec, *inputs: TensorSpec) -> Cost:
+        return self.norm.cost(y) + Cost(scratch=4 * (y.nelms + y.shape[0]))
+
+    def grad(self, g: Tensor, y: Tensor, x: Tensor, weight: Tensor, _: Tensor) -> Sequence[Tensor]:
+        return add_node(HalfLayerNormGrad(self), {"g": g, "x": x, "weight": weight}).outputs
+
+
+class HalfLayerNormGrad(FusedGradient):
+    forward: HalfLayerNorm
+    name = "layer_norm_grad"
+
+    @property
+    def results(self) -> int:
+        return 3
+
+    def infer(self, g: TensorSpec, x: TensorSpec, weight: TensorSpec) -> Sequence[TensorSpec]:
+        return g, weight, weight
+
+    def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
+        dx, dweight, dbias, g, x, weight = operands
+        saved = _statistics(replica, x)
+        # Only the statistics are wanted, so any bias will do, and `dx` can take the result.
+        yield from self.forward.norm.bind(replica, dx, *saved, x, weight, weight)
+        yield from GroupNormGrad(1, False).bind(replica, dx, dweight, dbias, g, *saved, weight)
+
+    def cost(self, dx: TensorSpec, *operands: TensorSpec) -> Cost:
+        return self.forward.cost(dx) + GroupNormGrad(1, False).cost(dx)
+
+
+def _statistics(replica: Replica, x: Array) -> tuple[Array, Array]:
+    """Scratch for the normalised input and each sample's deviation."""
+    return replica.scratch(x.shape, x.dtype), replica.scratch((len(x), 1), x.dtype)
+
+
 class BatchNormInference(Op):
     epsilon: float
     float_only = strided = True
@@ -215,8 +265,9 @@ def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Te
 
     It agrees with PyTorch's layer norm only for rank 2.
     """
+    check_tensors(t=t)
     op = LayerNorm(1, interleaved=False, eps=float(np.float32(eps)))
-    return apply(op, t=t, weight=weight, bias=bias)
+    return apply(HalfLayerNorm(op) if t.dtype._is_half else op, t=t, weight=weight, bias=bias)
 
 
 def batch_norm_inference(
