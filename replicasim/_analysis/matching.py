@@ -8,10 +8,11 @@ cohort is played as one process.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
+from replicasim._analysis.partitions import numbered
 from replicasim._analysis.rendezvous import Channel, Post, Process, Repeated, meetings
 from replicasim._ir.grouping import Grouping
 from replicasim._ir.replica import MESSAGE_LIMIT, pieces
@@ -127,16 +128,16 @@ class Matching:
                 transfers[key[0]] = None
         role_of = {replica: role for role in program.roles for replica in role.members}
         replicas = range(program.replicas)
-        labels = _numbered((role_of[r], *(g.position_of(r) for g in transfers)) for r in replicas)
+        labels = numbered((role_of[r], *(g.position_of(r) for g in transfers)) for r in replicas)
         while True:
             # For each key, each replica's group, and a number that groups made up alike share.
             self._around: dict[_Key, dict[int, tuple[int, list[int]]]] = {}
             for key, groups in self._groups.items():
-                kinds = _numbered(tuple(labels[r] for r in group) for group in groups)
+                kinds = numbered(tuple(labels[r] for r in group) for group in groups)
                 self._around[key] = {
                     r: pair for pair in zip(kinds, groups, strict=True) for r in pair[1]
                 }
-            finer = _numbered(
+            finer = numbered(
                 (labels[r], *(around[r][0] for around in self._around.values())) for r in replicas
             )
             if finer == labels:
@@ -254,11 +255,6 @@ class Matching:
                 value = type(value), self._digests.of(value.mapping)
             traits[name] = getattr(value, "value", value)
         return traits
-
-
-def _numbered(keys: Iterable[Hashable]) -> list[int]:
-    numbers: dict[Hashable, int] = {}
-    return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 
 def _call_of(process: Process) -> Call:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count, repeat
 
 from replicasim._ir.grouping import Grouping
 from replicasim._ir.traffic import Share
@@ -39,6 +41,11 @@ class Partition:
         position = {replica: k for members in self.sets for k, replica in enumerate(members)}
         return self._family.by(position[replica] for replica in range(len(self.labels)))
 
+    @cached_property
+    def by_position(self) -> list[tuple[int, ...]]:
+        """The first members of these sets, then the second, and so on. They are of one size."""
+        return list(zip(*self.sets, strict=True))
+
     def __and__(self, other: Partition) -> Partition:
         """Replicas that are together in both."""
         if other not in self._meets:
@@ -51,17 +58,18 @@ class Partition:
 
     def exchanged(self, groups: Partition, shares: Sequence[Share]) -> Partition:
         """What is equal after each group's members take these shares of inputs that are so."""
-        keys: list[Hashable] = [None] * len(self.labels)
-        inputs: dict[Hashable, int] = {}
-        for group in groups.sets:
-            # Most collectives give all members the same sources, which are then read once.
-            seen: dict[Sequence[int], int] = {}
-            for replica, (sources, part) in zip(group, shares, strict=True):
-                if sources not in seen:
-                    labels = tuple(self.labels[group[source]] for source in sources)
-                    seen[sources] = inputs.setdefault(labels, len(inputs))
-                keys[replica] = seen[sources], part
-        return self._family.by(keys)
+        # A pipeline asks this anew for each stage, so all the groups are done at once.
+        columns = [[*map(self.labels.__getitem__, members)] for members in groups.by_position]
+        inputs: defaultdict[Hashable, int] = defaultdict(count().__next__)
+        # Most collectives give all members the same sources, which are then read once.
+        seen: dict[Sequence[int], list[int]] = {(): [-1] * len(groups.sets)}
+        keys: dict[int, Hashable] = {}
+        for members, (sources, part) in zip(groups.by_position, shares, strict=True):
+            if sources not in seen:
+                given = zip(*(columns[source] for source in sources), strict=True)
+                seen[sources] = [*map(inputs.__getitem__, given)]
+            keys.update(zip(members, zip(seen[sources], repeat(part)), strict=True))
+        return self._family.by(map(keys.__getitem__, range(len(self.labels))))
 
     def among(self, members: frozenset[int] | None, others_apart: bool = True) -> Partition:
         """The same on `members`. Each other replica is alone, or else they are all one set."""
@@ -90,7 +98,7 @@ class Partitions:
 
     def by(self, keys: Iterable[Hashable]) -> Partition:
         """The partition that joins replicas with equal keys."""
-        labels = _numbered(keys)
+        labels = numbered(keys)
         return self._by_labels.setdefault(labels, Partition(labels, self))
 
     def of(self, grouping: Grouping) -> Partition:
@@ -100,6 +108,7 @@ class Partitions:
         return partition
 
 
-def _numbered(keys: Iterable[Hashable]) -> tuple[int, ...]:
-    numbers: dict[Hashable, int] = {}
-    return tuple(numbers.setdefault(key, len(numbers)) for key in keys)
+def numbered(keys: Iterable[Hashable]) -> tuple[int, ...]:
+    """A number for each key, by first appearance."""
+    numbers: defaultdict[Hashable, int] = defaultdict(count().__next__)
+    return tuple(map(numbers.__getitem__, keys))

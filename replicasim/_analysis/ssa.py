@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 
 from replicasim._program.program import Block, Program, Step, VariableSlot, walk
 from replicasim._program.storage import Buffer, Lifetime, View
-from replicasim.ops._transfers.remote import RemoteStore
 
 # A buffer; an entry of a remote buffer, or None for its other entries; or a stream's position.
 Cell = Buffer | tuple[Buffer, int | None] | str
@@ -175,7 +174,7 @@ class SsaForm:
 
     def _kernel(self, step: Step, state: State) -> None:
         op, reads = step.op, step.inputs
-        if isinstance(op, RemoteStore) and op.offset is None:
+        if reads and reads[0].buffer.lifetime is Lifetime.REMOTE and reads[0] in step.outputs:
             # It reads the buffer only to keep the other entries, as every partial write does.
             reads = reads[1:]
         inputs = [self._read(view, state) for view in reads]

@@ -22,8 +22,8 @@ _LEAST_DEFAULT = 2**20
 _ATTEMPTS = 4
 
 
-def merge_within_memory(program: Program) -> Program:
-    """The merged program, planned and lowered."""
+def merge_within_memory(program: Program, measured: dict[Hashable, int]) -> Program:
+    """The merged program, planned and lowered. Roles, whose layers are alike, share `measured`."""
     options = program.options
     planned = finish(_merged(program, early=True))
     allowed = _LEAST_DEFAULT if options.merge_memory is None else options.merge_memory
@@ -40,8 +40,8 @@ def merge_within_memory(program: Program) -> Program:
     share, attempts = allowed, 0
     while peak_bytes(planned) > baseline + allowed:
         if attempts == _ATTEMPTS:
-            return finish(_in_buckets(program, None))
-        planned = finish(_merged(_in_buckets(program, share)))
+            return finish(_in_buckets(program, None, measured))
+        planned = finish(_merged(_in_buckets(program, share, measured)))
         # Buckets that each fit may not fit together, or may leave gaps in memory.
         share, attempts = share * 2 // (3 + attempts**2), attempts + 1
     return planned
@@ -60,10 +60,9 @@ class _Boundary(Op):
     moves_data = strided = True
 
 
-def _in_buckets(program: Program, share: int | None) -> Program:
+def _in_buckets(program: Program, share: int | None, measured: dict[Hashable, int]) -> Program:
     """Number the buckets, each of which may add `share` bytes. With None, nothing shares one."""
     timeline = Timeline(program.steps)
-    measured: dict[Hashable, int] = {}
 
     def growth(part: Block, start: int, end: int) -> int:
         """What merging adds to the peak of the steps from `start` to `end` on the timeline."""

@@ -6,6 +6,7 @@ That is so when roles differ only in what they compute, as when one replica prin
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from replicasim._passes.buckets import merge_within_memory
 from replicasim._program.program import Block, Program, Step, walk
@@ -14,15 +15,14 @@ from replicasim._program.storage import View
 
 def merge_in_roles(program: Program) -> Program:
     """The merged program, planned and lowered."""
-    parts = program.by_role()
+    parts, merge = program.by_role(), partial(merge_within_memory, measured={})
     if len(parts) > 1 and len({_calls(part, _signature) for part in parts}) == 1:
         merged = [
-            merge_within_memory(part.with_steps(lambda step: replace(step, shared=False)))
-            for part in parts
+            merge(part.with_steps(lambda step: replace(step, shared=False))) for part in parts
         ]
         if len(set(map(_order, parts, merged))) == 1:
             return program.with_roles(program.roles, merged)
-    return program.in_each_role(merge_within_memory)
+    return program.in_each_role(merge)
 
 
 def _signature(step: Step) -> Hashable:
