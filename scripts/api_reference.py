@@ -1,4 +1,4 @@
-"""Write docs/api.md from the public signatures and docstrings: python scripts/api_reference.py"""
+"""Write docs/reference/api.md from the public signatures and docstrings."""
 
 import inspect
 import re
@@ -13,7 +13,7 @@ import replicasim
 from replicasim import models
 from replicasim.compat import _modules
 
-PAGE = Path(__file__).parents[1] / "docs" / "api.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "api.md"
 
 INTRODUCTION = """\
 # API reference

@@ -10,7 +10,7 @@ MODULES = list(api_reference.public_modules().values())
 
 
 def test_the_page_is_up_to_date():
-    stale = "docs/api.md is stale: run `python scripts/api_reference.py`."
+    stale = "docs/reference/api.md is stale: run `python scripts/api_reference.py`."
     assert api_reference.PAGE.read_text(encoding="utf-8") == api_reference.page(), stale
 
 
