@@ -1,0 +1,1 @@
+"""Mistakes planted in the built-in transformer, one collective at a time."""
