@@ -1,28 +1,21 @@
-"""A description of a machine, and the JSON file that stores one."""
+"""A description of a machine of CPUs, and the JSON file that stores one or an accelerator."""
 
 import json
 import os
 import re
 from collections import Counter
-from typing import Annotated, Any
+from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Meta
 
+from replicasim._cost import accelerator
+from replicasim._cost.accelerator import Accelerator, built_in
+from replicasim._cost.fields import Amount, Count, Rate, Section, Tally
 from replicasim._support.words import did_you_mean
 
+# Version 1 describes CPUs, and version 2 accelerators.
 VERSION = 1
 _MOST_FILE_BYTES = 2**20
-
-# The outer limits are far beyond any hardware, and near enough to 1 that no estimate overflows.
-Count = Annotated[int, Meta(ge=1, le=10**18, description="a whole number from 1 to 1e18")]
-Tally = Annotated[int, Meta(ge=0, le=10**18, description="a whole number from 0 to 1e18")]
-Amount = Annotated[float, Meta(ge=0, le=1e30, description="a number from 0 to 1e30")]
-Rate = Annotated[float, Meta(ge=1e-30, le=1e30, description="a number from 1e-30 to 1e30")]
-
-
-class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """An object in the file."""
 
 
 class MachineNode(Section, frozen=True):
@@ -116,9 +109,15 @@ class MachineFileError(ValueError):
 
 
 _REPEATED = object()
+S = TypeVar("S", bound=Section)
 
 
-def load(path: str | os.PathLike[str]) -> Machine:
+def load(path: str | os.PathLike[str]) -> Machine | Accelerator:
+    """The built-in accelerator of this name, or else the machine in the file at this path."""
+    if isinstance(path, str) and (name := path.strip().lower()) in built_in():
+        return built_in()[name]
+    if re.fullmatch(r"[\w-]+", os.fspath(path)) and not os.path.exists(path):
+        raise MachineFileError(f"it is no file and no built-in machine.{_choices(str(path))}")
     with open(path, "rb") as file:
         data = file.read(_MOST_FILE_BYTES + 1)
     if len(data) > _MOST_FILE_BYTES:
@@ -126,7 +125,11 @@ def load(path: str | os.PathLike[str]) -> Machine:
     return parse(data)
 
 
-def parse(data: bytes) -> Machine:
+def _choices(name: str) -> str:
+    return f"{did_you_mean(name.lower(), built_in())} Choose from {', '.join(built_in())}."
+
+
+def parse(data: bytes) -> Machine | Accelerator:
     """The machine that a file describes. Any object in it may have `comment` keys."""
     try:
         document = json.loads(data, object_pairs_hook=_members, parse_float=_number)
@@ -140,17 +143,38 @@ def parse(data: bytes) -> Machine:
     if not isinstance(document, dict):
         raise MachineFileError(f"it must be an object in braces, not {_shown(document)}.")
     if "version" not in document:
-        raise MachineFileError(f"'version' is missing. This release writes version {VERSION}.")
+        raise MachineFileError("'version' is missing. It is 1 for CPUs and 2 for accelerators.")
     if type(version := document.pop("version")) is not int or version < 1:
         raise MachineFileError(f"'version' must be a number from 1, not {_shown(version)}.")
-    if version > VERSION:
+    if version > (newest := accelerator.VERSION):
         raise MachineFileError(
-            f"'version' is {version}, but this release reads up to {VERSION}. Upgrade replicasim."
+            f"'version' is {version}, but this release reads up to {newest}. Upgrade replicasim."
         )
+    if version == VERSION:
+        return _converted(document, Machine)
+    if (base := document.get("base", "")) == "":
+        return _converted(accelerator.fitted_constants() | document, Accelerator)
+    if not isinstance(base, str) or base.strip().lower() not in built_in():
+        fault = f"'base' must name a built-in machine, not {_shown(base)}."
+        raise MachineFileError(fault + _choices(str(base)))
+    start = built_in()[base.strip().lower()]
+    changed = _converted(msgspec.to_builtins(start) | document | {"base": start.base}, Accelerator)
+    # A product measured at another peak keeps its share of the peak.
+    return msgspec.structs.replace(
+        changed,
+        **{
+            measured: getattr(start, measured) * getattr(changed, peak) / getattr(start, peak)
+            for measured, peak in accelerator.MEASURED_PEAKS.items()
+            if measured not in document and getattr(start, measured)
+        },
+    )
+
+
+def _converted(document: dict[str, Any], kind: type[S]) -> S:
     try:
-        return msgspec.convert(document, Machine)
+        return msgspec.convert(document, kind)
     except msgspec.ValidationError as error:
-        raise MachineFileError(_explained(str(error), document)) from None
+        raise MachineFileError(_explained(str(error), document, kind)) from None
 
 
 def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -165,11 +189,10 @@ def _number(text: str) -> float:
     return int(number) if number.is_integer() and abs(number) <= 1e18 else number
 
 
-def _explained(error: str, value: Any) -> str:
+def _explained(error: str, value: Any, kind: Any) -> str:
     """A fault that msgspec found, in the file's own terms."""
     fault, where = re.split(r" - at `\$([\w.]*)`$|$", error, maxsplit=1)[:2]
     path = re.findall(r"\w+", where or "")
-    kind: Any = Machine
     for name in path:
         kind, value = kind.__annotations__[name], value[name]
     if key := re.fullmatch(r"Object (missing|contains) \w+ field `(.*)`", fault, re.DOTALL):

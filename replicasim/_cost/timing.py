@@ -1,10 +1,10 @@
 """The time that a workload takes on a machine."""
 
 import math
-from functools import lru_cache
 from typing import NamedTuple
 
 from replicasim._cost.machine import Machine
+from replicasim._cost.network import nodes_spanned
 from replicasim._cost.work import Work, Workload
 from replicasim._ir.grouping import Grouping
 from replicasim._ir.messages import MpiCall
@@ -83,7 +83,7 @@ def collective_seconds(call: MpiCall, grouping: Grouping, machine: Machine) -> f
     """One MPI call, made by all the groups at once: inside each node, then between the nodes."""
     core, inside, between = machine.core, machine.inside_node, machine.between_nodes
     crowd = max(1, machine.sharing(grouping.replicas))
-    nodes = _nodes_spanned(grouping, machine.node.replicas)
+    nodes = nodes_spanned(grouping, machine.node.replicas)
     local, nbytes = grouping.size / nodes, call.nbytes
     waiting = (crowd - 1) * core.switch_seconds
     near_latency = crowd * inside.latency_seconds + waiting
@@ -117,11 +117,3 @@ def collective_seconds(call: MpiCall, grouping: Grouping, machine: Machine) -> f
     trees = near_rounds * (2 * near_latency + nbytes * (2 * near + adding))
     whole = trees + far_rounds * (far_latency + nbytes * (far / local + adding))
     return min(scatter + gather, whole)
-
-
-@lru_cache(maxsize=256)
-def _nodes_spanned(grouping: Grouping, replicas_per_node: int) -> int:
-    """The most nodes that one group lies on. Replicas fill the nodes in order."""
-    if grouping.size == grouping.replicas:
-        return -(-grouping.replicas // replicas_per_node)
-    return max(len({r // replicas_per_node for r in group}) for group in grouping.groups)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar, datacl
 import numpy as np
 
 from replicasim._ir.cost import Cost, copy, sweep
+from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.routes import Route, aligned, unaligned
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.traffic import Share, Traffic
@@ -166,6 +167,10 @@ class Op:
         """
         one = sweep(*operands) if self.elementwise else sum(map(sweep, operands), Cost())
         return one * 3 if type(self).bind is Op.bind else one
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        """What an accelerator is charged for. By default, one pass over the operands."""
+        return LogicalWork(KernelKind.POINTWISE if self.elementwise else KernelKind.REDUCTION)
 
     def routes(
         self, out: TensorSpec, inputs: Sequence[TensorSpec], constants: Sequence[Array | None]

@@ -46,9 +46,10 @@ class Compilation:
 
     def estimate(self, machine: Machine | str | os.PathLike[str] | None = None) -> Json:
         """The predicted time, traffic and memory of one run. `machine` is a machine file's path."""
-        if not isinstance(machine, Machine):
-            machine = DEFAULT if machine is None else load(machine)
-        return estimate(self._compiled, machine)
+        found = load(machine) if isinstance(machine, str | os.PathLike) else machine or DEFAULT
+        if not isinstance(found, Machine):
+            raise ValueError(f"{found.name} is an accelerator, and only CPUs can be estimated.")
+        return estimate(self._compiled, found)
 
     def memory(self) -> dict[str, int]:
         """The bytes of one replica's tensors: those that outlast a run, and the temporary ones."""

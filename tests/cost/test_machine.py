@@ -90,7 +90,7 @@ def test_each_bad_field_is_named(section, name):
         ),
         ("7000000000.0", "1e-300", "'inside_node.bytes_per_second' must be a number from 1e-30"),
         ('"cores"', '"a` - at `$.b"', "'node.a` - at `$.b' is not a field."),
-        ('"version": 1', '"version": 2, "new": 0', "'version' is 2, but this release reads up to"),
+        ('"version": 1', '"version": 3, "new": 0', "'version' is 3, but this release reads up to"),
         ('"version": 1', '"version": "1"', "'version' must be a number"),
         ('"version": 1,', "", "'version' is missing."),
         ('"cores": 2,', '"cores": 2', "Expecting ',' delimiter: line 7"),

@@ -10,6 +10,7 @@ import numpy as np
 
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
+from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.node import apply, apply_in_place, check_tensors, op_error
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
@@ -87,6 +88,12 @@ class _Windowed(Op):
                 return None
         return tuple(key)
 
+    def _window_work(self, window: TensorSpec) -> LogicalWork:
+        """Entries along the first axis are contiguous, so kernels use them where they lie."""
+        if tuple(self.axes) == (0,):
+            return LogicalWork(KernelKind.ADDRESSING, nbytes=0)
+        return LogicalWork(KernelKind.OPAQUE, nbytes=2 * window.nbytes)
+
 
 class DynamicSlice(_Windowed):
     def infer(self, t: TensorSpec, index: TensorSpec) -> TensorSpec:
@@ -103,6 +110,9 @@ class DynamicSlice(_Windowed):
 
     def cost(self, out: TensorSpec, t: TensorSpec, index: TensorSpec) -> Cost:
         return cost.copy(out, out) + Cost(calls=1)
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return self._window_work(outputs[0])
 
     def grad(self, g: Tensor, y: Tensor, t: Tensor, index: Tensor) -> tuple[Tensor, None]:
         op = DynamicUpdate(self.axes, self.sizes)
@@ -135,6 +145,9 @@ class DynamicUpdate(_Windowed):
     def cost(self, out: TensorSpec, t: TensorSpec, index: TensorSpec, update: TensorSpec) -> Cost:
         # As in place, which is how a loop fills a tensor.
         return cost.copy(update, update) + Cost(calls=1)
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return self._window_work(inputs[2])
 
     def grad(
         self, g: Tensor, y: Tensor, t: Tensor, index: Tensor, update: Tensor

@@ -9,6 +9,7 @@ import numpy as np
 
 from replicasim import dtypes
 from replicasim._ir.cost import Cost
+from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.node import apply, check_tensor_ipu_and_tile_set, check_tensors, op_error
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
@@ -110,6 +111,9 @@ class Gather(Op):
     def cost(self, out: TensorSpec, table: TensorSpec, indices: TensorSpec) -> Cost:
         runs = math.prod(table.shape[: self.axis]) * indices.nelms
         return Cost(calls=5, streamed=2 * out.nbytes, elements=2 * runs)
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return LogicalWork(KernelKind.OPAQUE, nbytes=2 * outputs[0].nbytes + inputs[1].nbytes)
 
     def grad(self, g: Tensor, y: Tensor, table: Tensor, indices: Tensor) -> tuple[Tensor, None]:
         return apply(GatherGrad(self.axis, table.shape), g=g, indices=indices), None

@@ -11,6 +11,7 @@ from replicasim import dtypes
 from replicasim._ir.cost import Cost
 from replicasim._ir.float8 import FORMATS, LOG2_SCALES, decode, encode
 from replicasim._ir.ir import Ir
+from replicasim._ir.logical_work import LogicalWork
 from replicasim._ir.node import apply, check_tensors, derived_name
 from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
@@ -103,6 +104,9 @@ class Float8Product(Pow2Scaled):
         wide = [TensorSpec(x.shape, dtypes.float32) for x in (out, a, b)]
         codes = Cost(calls=10, elements=2 * (a.nelms + b.nelms), conversions=out.nelms)
         return self.product.cost(*wide) + codes + Cost(scratch=wide[1].nbytes + wide[2].nbytes)
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return self.product.work(outputs, inputs[:2])
 
 
 def _decode_into(out: Array, codes: Array) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from replicasim import dtypes
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
+from replicasim._ir.logical_work import LogicalWork, Product, matrix_product
 from replicasim._ir.node import apply, check_tensors
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
@@ -61,12 +62,17 @@ class Matmul(Op):
             out = out.reshape(folded[:1] + rhs.shape[1:], copy=False)
         yield bind_product(out, lhs, rhs)
 
-    def cost(self, out: TensorSpec, lhs: TensorSpec, rhs: TensorSpec) -> Cost:
+    def _product(self, out: TensorSpec, lhs: TensorSpec, rhs: TensorSpec) -> Product:
         inner, columns = lhs.shape[-1], rhs.shape[-1] if rhs.rank > 1 else 1
         is_folded = math.prod(rhs.shape[:-2]) == 1
         count = 1 if is_folded else math.prod(broadcast_shape(lhs.shape[:-2], rhs.shape[:-2]))
-        rows = out.nelms // max(1, count * columns)
-        return cost.products(count, rows, inner, columns, lhs.dtype.as_numpy().itemsize)
+        return Product(count, out.nelms // max(1, count * columns), inner, columns)
+
+    def cost(self, out: TensorSpec, lhs: TensorSpec, rhs: TensorSpec) -> Cost:
+        return cost.products(*self._product(out, lhs, rhs), lhs.dtype.as_numpy().itemsize)
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return matrix_product(self._product(*outputs, *inputs), inputs[0].dtype)
 
     def grad(self, g: Tensor, y: Tensor, lhs: Tensor, rhs: Tensor) -> Sequence[Tensor]:
         left = lhs.shape if lhs.rank > 1 else (1, *lhs.shape)

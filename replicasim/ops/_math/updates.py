@@ -8,6 +8,7 @@ import numpy as np
 
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
+from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
 from replicasim._ir.routes import Route, aligned, unaligned
@@ -33,6 +34,9 @@ class Accumulate(Update):
 
     def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
         return cost.passes(out, unary=self.squares + (self.factors != (1,)), binary=1)
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return LogicalWork(KernelKind.POINTWISE if self.squares else KernelKind.ACCUMULATION)
 
 
 class AccumulateSquare(Accumulate):
@@ -146,6 +150,9 @@ class SparseAccumulate(Update):
 
     def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
         return Cost(calls=20, elements=10 * inputs[1].nelms)
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return LogicalWork(KernelKind.OPAQUE, nbytes=3 * inputs[1].nbytes + inputs[2].nbytes)
 
     def routes(
         self, out: TensorSpec, inputs: Sequence[TensorSpec], constants: Sequence[Array | None]

@@ -11,6 +11,7 @@ import numpy as np
 from replicasim import dtypes
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
+from replicasim._ir.logical_work import KernelKind, LogicalWork, Product
 from replicasim._ir.node import add_node, check_tensors, numbered, op_error
 from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
@@ -118,6 +119,16 @@ class Options:
             scratch=scratch + 8 * shifted,
         ) + cost.passes(query, unary=3)
 
+    def work(self, inputs: Sequence[TensorSpec], by_key: int, by_value: int) -> LogicalWork:
+        """So many products as wide as a key and as a value, over the scores that are seen."""
+        query, key, value = inputs[:3]
+        samples, heads, queries, _ = query.shape
+        seen = float(self.keys_seen(inputs, np.arange(1, queries + 1)).mean())
+        width = by_key * key.shape[3] + by_value * value.shape[3]
+        product = Product(samples * heads, queries, math.ceil(seen), value.shape[3])
+        flops = 2 * samples * heads * queries * seen * width
+        return LogicalWork(KernelKind.ATTENTION, flops, query.dtype, product)
+
 
 class Attention(Op):
     """Also gives what its gradient reuses: each query's log-sum-exp."""
@@ -143,6 +154,9 @@ class Attention(Op):
 
     def cost(self, out: TensorSpec, statistics: TensorSpec, *inputs: TensorSpec) -> Cost:
         return self.options.cost(inputs, by_key=1, by_value=1, backward=False)
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return self.options.work(inputs, by_key=1, by_value=1)
 
     def grad(self, g: Tensor, _: Tensor | None, *saved: Tensor) -> Sequence[Tensor | None]:
         operands = numbered("operands", [g, *saved])
@@ -176,6 +190,9 @@ class AttentionGrad(FusedGradient):
     def cost(self, *operands: TensorSpec) -> Cost:
         return self.options.cost(operands[6:], by_key=3, by_value=2)
 
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return self.options.work(inputs[3:], by_key=3, by_value=2)
+
 
 class AttentionMaskGrad(AttentionGrad):
     @property
@@ -187,6 +204,9 @@ class AttentionMaskGrad(AttentionGrad):
 
     def cost(self, *operands: TensorSpec) -> Cost:
         return self.options.cost(operands[4:], by_key=1, by_value=1)
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return self.options.work(inputs[3:], by_key=1, by_value=1)
 
 
 def _check(query: Tensor, key: Tensor, value: Tensor, **given: Tensor) -> None:

@@ -5,7 +5,7 @@ gradients are the other two.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ import numpy as np
 
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
+from replicasim._ir.logical_work import LogicalWork, Product, matrix_product
 from replicasim._ir.node import apply, check_tensors, op_error
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
@@ -91,6 +92,15 @@ class Convolution(Op):
         filters, inner = responses.shape[1] // groups, channels // groups * taps
         return copies + cost.products(batch * groups, filters, inner, windows, itemsize)
 
+    def unfolded_work(self, data: TensorSpec, responses: TensorSpec) -> LogicalWork:
+        """A product for each group, whose kernel finds the windows as it goes."""
+        axes, groups, (batch, channels) = self.geometry.axes, self.geometry.groups, data.shape[:2]
+        rows = batch * math.prod(a.outputs for a in axes)
+        inner = channels // groups * math.prod(a.kernel for a in axes)
+        return matrix_product(
+            Product(groups, rows, inner, responses.shape[1] // groups), data.dtype
+        )
+
 
 class Conv(Convolution):
     def infer(self, x: TensorSpec, weight: TensorSpec) -> TensorSpec:
@@ -105,6 +115,9 @@ class Conv(Convolution):
 
     def cost(self, out: TensorSpec, x: TensorSpec, weight: TensorSpec) -> Cost:
         return self.unfolded_cost(x, out)
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return self.unfolded_work(inputs[0], outputs[0])
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         return (
@@ -127,6 +140,9 @@ class ConvTranspose(Convolution):
 
     def cost(self, out: TensorSpec, x: TensorSpec, weight: TensorSpec) -> Cost:
         return self.unfolded_cost(out, x)
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return self.unfolded_work(outputs[0], inputs[0])
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         return (
@@ -151,6 +167,9 @@ class ConvWeightGrad(Convolution):
 
     def cost(self, out: TensorSpec, x: TensorSpec, responses: TensorSpec) -> Cost:
         return self.unfolded_cost(x, responses) + Cost(scratch=out.nbytes)
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return self.unfolded_work(*inputs)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor, responses: Tensor) -> tuple[Tensor, Tensor]:
         return (
