@@ -25,9 +25,10 @@ class Timeline:
         for step in block:
             start = self.position[step] = self._now = self._now + 1
             for view in step.inputs + step.outputs:
-                used.add(view.buffer)
-                self.first.setdefault(view.buffer, start)
-                self.last[view.buffer] = start
+                if (buffer := view.buffer) not in used:
+                    used.add(buffer)
+                    self.first.setdefault(buffer, start)
+                self.last[buffer] = start
             for view in step.outputs:
                 self.writes[view.buffer].append(start)
             for nested in step.blocks:

@@ -105,7 +105,8 @@ class Graph(Handle):
         return self._sorted(Constant)
 
     def _sorted(self, kind: type[T]) -> tuple[T, ...]:
-        return tuple(t for _, t in sorted(self._tensors.items()) if isinstance(t, kind))
+        found = {name: t for name, t in self._tensors.items() if isinstance(t, kind)}
+        return tuple(found[name] for name in sorted(found))
 
     @property
     def called_graphs(self) -> tuple[Graph, ...]:

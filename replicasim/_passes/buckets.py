@@ -13,7 +13,7 @@ from replicasim._analysis.lifetimes import Timeline
 from replicasim._ir.op import Op
 from replicasim._passes.contiguate import contiguate
 from replicasim._passes.finish import finish
-from replicasim._passes.memory import peak_bytes
+from replicasim._passes.memory import least_bytes, peak_bytes
 from replicasim._passes.merge import merge, merge_class, whole_bytes
 from replicasim._program.program import Block, Program, Step, walk
 from replicasim._program.storage import Lifetime
@@ -30,11 +30,14 @@ def merge_within_memory(program: Program, measured: dict[Hashable, int]) -> Prog
     if not (options.merge or options._contiguates) or peak_bytes(planned) <= allowed:
         return planned
 
-    baseline = peak_bytes(finish(program))
-    if options.merge_memory is None:
-        allowed = max(allowed, baseline // 4)
-    if peak_bytes(planned) > baseline + allowed:
-        planned = finish(_merged(program))
+    # Planning the unmerged program costs as much again, and most programs fit well without.
+    for measure in (least_bytes, lambda unmerged: peak_bytes(finish(unmerged))):
+        baseline = measure(program)
+        if options.merge_memory is None:
+            allowed = max(allowed, baseline // 4)
+        if peak_bytes(planned) <= baseline + allowed:
+            return planned
+    planned = finish(_merged(program))
     # From here on the option holds the bound in force, for `explain` to quote.
     program = replace(program, options=replace(options, merge_memory=allowed))
     share, attempts = allowed, 0

@@ -33,15 +33,20 @@ def fuse_updates(program: Program) -> Program:
         run: list[Step] = []
         elements = 0
         for step in block:
-            size = step.outputs[0].spec.nelms if step.outputs else 0
+            updates = _is_update(step)
+            size = step.outputs[0].spec.nelms if updates else 0
             if run and not (
-                _continues(run[-1], step, program.memory)
+                updates
+                and _continues(run[-1], step, program.memory)
                 and (elements + size <= _MOST_WIDENED_ELEMENTS or not _widens(step))
             ):
                 yield _as_one(run)
                 run, elements = [], 0
-            run.append(step.with_blocks(fused))
-            elements += size
+            if updates:
+                run.append(step)
+                elements += size
+            else:
+                yield step.with_blocks(fused)
         if run:
             yield _as_one(run)
 
@@ -55,12 +60,13 @@ def _widens(step: Step) -> bool:
 def _is_update(step: Step) -> bool:
     """Whether it changes one variable elementwise, reading no other. Such steps are independent."""
     op, target = step.op, step.outputs[:1]
-    if not (op.elementwise and op.effect is None and target and step.inputs[:1] == step.outputs):
+    if not target or target[0].buffer.lifetime is not Lifetime.PERSISTENT:
+        return False
+    if not (op.elementwise and step.inputs[:1] == step.outputs and op.effect is None):
         return False
     (variable,) = target
     return (
-        variable.buffer.lifetime is Lifetime.PERSISTENT
-        and variable.is_whole
+        variable.is_whole
         and variable.spec.rank > 0
         and all(_is_change(view, variable) for view in step.inputs[1:] if not _is_factor(view))
         and all(view.buffer.lifetime is not Lifetime.PERSISTENT for view in step.inputs[1:])
@@ -83,11 +89,8 @@ def _continues(before: Step, step: Step, memory: Memory) -> bool:
         end = memory.offsets[a.buffer] + a.spec.nbytes
         return a.spec.dtype is b.spec.dtype and memory.offsets[b.buffer] == end
 
-    return (
-        _is_update(step)
-        and _is_update(before)
-        and (before.op, len(before.inputs)) == (step.op, len(step.inputs))
-        and all(map(follows, before.inputs, step.inputs))
+    return (before.op, len(before.inputs)) == (step.op, len(step.inputs)) and all(
+        map(follows, before.inputs, step.inputs)
     )
 
 

@@ -12,20 +12,20 @@ from replicasim._program.storage import Buffer, Lifetime
 
 
 def fold_means(program: Program) -> Program:
+    means = {step.outputs[0].buffer: step for step in walk(program.steps) if step.grouping}
     readers: defaultdict[Buffer, list[tuple[Step, int]]] = defaultdict(list)
     writes: Counter[Buffer] = Counter()
     for step in walk(program.steps):
         for index, view in enumerate(step.inputs):
-            readers[view.buffer].append((step, index))
-        writes.update(view.buffer for view in step.outputs)
+            if view.buffer in means:
+                readers[view.buffer].append((step, index))
+        for view in step.outputs:
+            writes[view.buffer] += 1
 
     changed: dict[Step, Op] = {}
-    for step in walk(program.steps):
-        if not step.grouping or step.shared:
-            continue
-        mean = step.outputs[0].buffer
+    for mean, step in means.items():
         private = mean.lifetime is Lifetime.TEMPORARY and writes[mean] == len(readers[mean]) == 1
-        if private and (unscaled := step.op.without_scaling(mean.spec.dtype)):
+        if private and not step.shared and (unscaled := step.op.without_scaling(mean.spec.dtype)):
             ((reader, index),) = readers[mean]
             if scaled := changed.get(reader, reader.op).with_input_scaled(index, unscaled[1]):
                 changed[step], changed[reader] = unscaled[0], scaled

@@ -7,6 +7,8 @@ the MPI buffer and their consumers read straight from it.
 from bisect import bisect_left, insort
 from collections import Counter
 from dataclasses import replace
+from itertools import accumulate
+from operator import itemgetter
 
 from replicasim._analysis.lifetimes import Timeline
 from replicasim._ir.spec import TensorSpec
@@ -39,13 +41,13 @@ def plan_memory(program: Program) -> Program:
             spans[owner] = min(start, first), max(end, last)
 
     # At one position, a step's results are allocated before its inputs are freed.
-    events = [(at, frees, b) for b, span in spans.items() for frees, at in enumerate(span)]
-    arena = _Arena()
-    for _, frees, buffer in sorted(events, key=lambda event: event[:2]):
-        if frees:
-            arena.free(offsets[buffer], _aligned_size(buffer))
+    events = [(2 * span[frees] + frees, b) for b, span in spans.items() for frees in (0, 1)]
+    arena, sizes = _Arena(), {buffer: _aligned_size(buffer) for buffer in spans}
+    for time, buffer in sorted(events, key=itemgetter(0)):
+        if time % 2:
+            arena.free(offsets[buffer], sizes[buffer])
         else:
-            offsets[buffer] = arena.allocate(_aligned_size(buffer))
+            offsets[buffer] = arena.allocate(sizes[buffer])
     offsets |= {buffer: offsets[owner] + offset for buffer, (owner, offset) in nested.items()}
     return replace(program, memory=Memory(offsets, persistent, arena.size))
 
@@ -55,6 +57,20 @@ def peak_bytes(finished: Program) -> int:
     memory = finished.memory
     remote = sum(_aligned_size(b) for b in memory.offsets if b.lifetime is Lifetime.REMOTE)
     return memory.persistent_bytes - remote + memory.temporary_bytes + memory.scratch_bytes
+
+
+def least_bytes(program: Program) -> int:
+    """A quick lower bound on `peak_bytes`: the variables, and the temporaries live at one time."""
+    timeline = Timeline(program.steps)
+    changes = [0] * (max(timeline.last.values(), default=0) + 2)
+    for buffer, first in timeline.first.items():
+        if buffer.lifetime is Lifetime.TEMPORARY:
+            # An all-reduce's result may take the place of its input, so a last use is left out.
+            changes[first] += (nbytes := buffer.spec.nbytes)
+            changes[timeline.last[buffer]] -= nbytes
+        elif buffer.lifetime is Lifetime.PERSISTENT:
+            changes[0] += buffer.spec.nbytes
+    return max(accumulate(changes))
 
 
 def _with_staging(step: Step, timeline: Timeline, nested: Nesting) -> Step:

@@ -1,8 +1,9 @@
 """Run neighbouring collectives that match as one MPI call."""
 
 from collections.abc import Hashable, Iterator
+from itertools import groupby
 
-from replicasim._analysis.dependencies import Footprint, dependencies
+from replicasim._analysis.dependencies import dependencies
 from replicasim._program.options import Options
 from replicasim._program.program import Block, Program, Step
 
@@ -27,30 +28,30 @@ def whole_bytes(step: Step) -> int:
 
 def merge(program: Program) -> Program:
     options = program.options
-    known: dict[Step, Footprint] = {}
 
     def merged(block: Block) -> Iterator[Step]:
-        run: list[Step] = []
-        run_class, run_bytes = None, 0
-        before = dependencies(block, known)
-        for position, step in enumerate(block):
-            step_class = merge_class(step, options)
-            if run and (
-                step_class != run_class
-                or max(before[position], default=-1) >= position - len(run)
-                or run_bytes + whole_bytes(step) > options.merge_limit
-            ):
-                yield _as_one(run)
-                run, run_bytes = [], 0
-            if step_class is None:
-                yield step.with_blocks(merged)
+        for matching, steps in groupby(block, lambda step: merge_class(step, options)):
+            if matching is None:
+                yield from (step.with_blocks(merged) for step in steps)
             else:
-                run.append(step)
-                run_class, run_bytes = step_class, run_bytes + whole_bytes(step)
-        if run:
-            yield _as_one(run)
+                yield from map(_as_one, _runs(tuple(steps), options.merge_limit))
 
     return program.with_blocks(merged)
+
+
+def _runs(neighbours: Block, limit: int) -> Iterator[list[Step]]:
+    """Cut before each collective that depends on one in its run, or would pass the limit."""
+    run: list[Step] = []
+    nbytes = 0
+    for position, (step, before) in enumerate(
+        zip(neighbours, dependencies(neighbours), strict=True)
+    ):
+        nbytes += whole_bytes(step)
+        if run and (max(before, default=-1) >= position - len(run) or nbytes > limit):
+            yield run
+            run, nbytes = [], whole_bytes(step)
+        run.append(step)
+    yield run
 
 
 def _as_one(run: list[Step]) -> Step:

@@ -42,6 +42,8 @@ def is_constant(value: Value) -> bool:
 
 
 def renamed(value: Value, name: str, spec: TensorSpec) -> Value:
+    if isinstance(value, View):
+        return View(value.buffer, value.window, name, spec, value.path)
     return replace(value, name=name, spec=spec)
 
 

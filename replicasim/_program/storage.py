@@ -70,7 +70,8 @@ class Window:
 
     @property
     def is_dense(self) -> bool:
-        return [stride for _, stride in self.runs()] in ([], [1])
+        in_order = self.strides == Window.dense(self.shape).strides
+        return in_order or [stride for _, stride in self.runs()] in ([], [1])
 
     def reshape(self, shape: Shape, /) -> Window | None:
         if 0 in shape:
