@@ -16,7 +16,7 @@ def programs():
             yield pytest.param(code, id=f"{page}-{number}")
 
 
-@pytest.mark.parametrize("code", programs())
+@pytest.mark.parametrize("code", list(programs()))
 def test_a_program_prints_what_its_comments_say(code, capsys):
     promised = re.findall(r"(?m)^ *print\(.*\)  # (.*)$", code)
     assert promised
