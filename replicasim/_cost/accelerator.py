@@ -26,7 +26,7 @@ NodeLinks = Annotated[
 
 
 class Accelerator(Section, frozen=True, kw_only=True):
-    """docs/accelerators.md explains each field. The constants' defaults are where a fit starts."""
+    """docs/machines.md explains each field. The constants' defaults are where a fit starts."""
 
     base: Text = ""
     name: Text = "accelerator"
@@ -52,6 +52,8 @@ class Accelerator(Section, frozen=True, kw_only=True):
     node_links: NodeLinks = "switch"
     intra_node_bytes_per_s: Rate
     inter_node_bytes_per_s: Rate
+    # By default, sixteen lanes of PCIe 4.
+    host_bytes_per_s: Rate = 32e9
 
     # Shares of the fastest measured product that long kernels sustain.
     matmul_efficiency: Fraction = 0.9

@@ -84,6 +84,8 @@ def communication_seconds(step: Step, machine: Accelerator) -> float:
 
 def compute_seconds(charge: Charge, machine: Accelerator) -> float:
     work, nbytes, launches = charge
+    if work.kind is KernelKind.HOST_TRANSFER:
+        return launches * machine.launch_seconds + nbytes / machine.host_bytes_per_s
     reduces = work.kind is KernelKind.REDUCTION
     share = machine.reduction_efficiency if reduces else machine.pointwise_efficiency
     memory, arithmetic = nbytes / (machine.memory_bytes_per_s * share), 0.0

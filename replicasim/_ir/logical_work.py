@@ -15,10 +15,12 @@ class KernelKind(Enum):
     # Pointwise, and a matrix product can do it as it writes its result.
     BIAS = auto()
     ACCUMULATION = auto()
-    # It reads across elements, as a norm, a softmax or a sum does. A compiler can fuse it.
+    # It does more than stream, as a norm, a softmax or dropout does. A compiler can fuse it.
     REDUCTION = auto()
     # Nothing fuses with it.
     OPAQUE = auto()
+    # A copy over the link to the host.
+    HOST_TRANSFER = auto()
     # It only picks an address, so no kernel runs.
     ADDRESSING = auto()
 

@@ -1,9 +1,15 @@
 """The graphs that all layers, micro-batches and stages share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import replicasim as rs
 from replicasim import Graph, Tensor, TensorSpec, ops
+from replicasim._ir.cost import Cost
+from replicasim._ir.logical_work import KernelKind, LogicalWork
+from replicasim._ir.node import add_node
+from replicasim._ir.op import Op
+from replicasim._ir.replica import Replica
+from replicasim._support.arrays import Array, Call
 from replicasim.models._parallel import recomputed_layer
 from replicasim.models._parameters import parameters_of
 from replicasim.models._plan import Mesh
@@ -20,6 +26,28 @@ def _input_like(spec: TensorSpec, name: str, by_ref: bool = False) -> Tensor:
     return rs.graph_input(spec.shape, spec.dtype, name, by_ref, spec.meta_shape)
 
 
+class Needed(Op):
+    """Does nothing, but keeps the steps that make its input from being dropped."""
+
+    strided = moves_data = True
+
+    @property
+    def effect(self) -> Hashable:
+        return "needed"
+
+    def infer(self, t: TensorSpec) -> tuple[()]:
+        return ()
+
+    def bind(self, replica: Replica, t: Array) -> Iterable[Call]:
+        return ()
+
+    def cost(self, t: TensorSpec) -> Cost:
+        return Cost()
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return LogicalWork(KernelKind.ADDRESSING, nbytes=0)
+
+
 class Block:
     """One kind of part, differentiated. It saves only what cannot be given to it again."""
 
@@ -34,7 +62,7 @@ class Block:
             specs["depth"] = TensorSpec((), rs.int32)
 
         recompute = mesh.plan.recompute if kind == "layer" else "none"
-        if recompute == "selective" and not mesh.follows_megatron:
+        if recompute != "none" and not mesh.follows_megatron:
             self._graph = recomputed_layer(model, mesh, **specs)
         else:
             with mesh.ir.create_empty_graph(kind) as self._graph:
@@ -48,8 +76,8 @@ class Block:
         # The forward tensors that the gradient reads, after the result's gradient.
         self._read = self._gradient.inputs[1:]
         self._kept = [t for t in self._read if t not in self._graph.inputs[1:]]
-        # Megatron runs the whole layer again, with its last all-reduce, which no gradient reads.
-        self._runs_again = recompute == "full"
+        # Megatron runs the whole layer again, where PyTorch stops at what the gradient reads.
+        self._runs_again = recompute == "full" and mesh.follows_megatron
         self.saved = [specs["x"]] if self._runs_again else [t.spec for t in self._kept]
 
     def reads(self, name: str) -> bool:
@@ -68,7 +96,8 @@ class Block:
     def backward(self, g: Tensor, saved: Sequence[Tensor], given: Tensors) -> dict[str, Tensor]:
         """The gradients of the weights and of `x`, from that of the result."""
         if self._runs_again:
-            _, saved = self._call(saved[0], given)
+            y, saved = self._call(saved[0], given)
+            add_node(Needed(), {"y": y})
         known = dict(zip(self._kept, saved, strict=True))
         known |= {own: given[name] for name, own in self._inputs.items() if name in given}
         gradients = ops.call(self._gradient.graph, g, [known[t] for t in self._read])

@@ -142,9 +142,10 @@ def recompute_attention(model: Transformer) -> Transformer:
 
 
 def recomputed_layer(model: Transformer, mesh: Mesh, **inputs: rs.TensorSpec) -> Graph:
-    """torchtitan's selective recomputation.
+    """torchtitan's recomputation.
 
-    It keeps the results of flash attention, of every second projection and of reduce-scatters.
+    `selective` keeps the results of flash attention, of every second projection and of
+    reduce-scatters.
     """
     kept: list[Tensor] = []
 
@@ -162,4 +163,6 @@ def recomputed_layer(model: Transformer, mesh: Mesh, **inputs: rs.TensorSpec) ->
         return replace(model, widen=widen, narrow=narrow).layer(x, given)
 
     graph = mesh.ir.create_graph(layer, **inputs)
+    if mesh.plan.recompute == "full":
+        return transforms.recompute(graph)
     return transforms.recompute(graph, [*kept, *["attention"] * (mesh.plan.attention == "flash")])

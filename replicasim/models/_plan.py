@@ -50,10 +50,12 @@ class Plan:
     capacity_factor: float | None = None
     # The dtype in which gradients are summed over replicas. None is fp16 for fp16, else fp32.
     reduce_dtype: str | None = None
+    # Two kernels take the loss and its gradient straight from the logits, with no float32 copy.
+    fused_loss: bool = False
 
     def __post_init__(self) -> None:
         check_counts(PlanError, 1, **{name: getattr(self, name) for name in (*_SIZES, "ep")})
-        others = {"zero": range(4), "sequence_parallel": (False, True)}
+        others = {"zero": range(4), "sequence_parallel": (False, True), "fused_loss": (False, True)}
         for name, choices in {**_CHOICES, **others, "reduce_dtype": (None, *DTYPES)}.items():
             check_choice(PlanError, name, getattr(self, name), choices)
         if self.capacity_factor is not None and not 0 < self.capacity_factor < math.inf:

@@ -4,12 +4,14 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
+from numbers import Real
 from typing import Any, overload
 
 import numpy as np
 
 from replicasim._ir.cost import Cost
 from replicasim._ir.ir import Ir
+from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.node import add_node, check_tensors, numbered
 from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
@@ -18,6 +20,7 @@ from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._support.arrays import Array, Call
 from replicasim._support.words import counted
+from replicasim.dtypes import float32
 from replicasim.errors import KernelError, ProgramError
 from replicasim.ops._math.elementwise import broadcast_shape, shared_meta_shape
 
@@ -34,11 +37,14 @@ class Definition:
     kernel: Function = field(repr=False)
     shape_rule: Function | None = field(repr=False)
     grad: Function | None = field(repr=False)
+    cost: Function | None = field(repr=False)
 
 
 class Custom(Op):
     definition: Definition
     arity: int
+    # What the user's `cost` said of these operands.
+    stated: LogicalWork | None = None
     widens_half = False
 
     @property
@@ -73,7 +79,22 @@ class Custom(Op):
 
     def prepare(self, ir: Ir, *inputs: TensorSpec) -> Op:
         # Replicas need only the kernel, so the other functions need not be picklable.
-        return replace(self, definition=replace(self.definition, shape_rule=None, grad=None))
+        definition = replace(self.definition, shape_rule=None, grad=None, cost=None)
+        return replace(self, definition=definition, stated=self._stated_work(inputs))
+
+    def _stated_work(self, inputs: Sequence[TensorSpec]) -> LogicalWork | None:
+        if self.definition.cost is None:
+            return self.stated
+        stated = self.definition.cost(*inputs, **self.definition.attributes)
+        if not (isinstance(stated, Mapping) and stated.keys() <= {"flops", "bytes"}):
+            raise ProgramError(f'cost must return a dict of "flops" and "bytes", not {stated!r}.')
+        for name, amount in stated.items():
+            if not (isinstance(amount, Real) and 0 <= float(amount) <= 1e30):
+                raise ProgramError(f"cost must give {name} from 0 to 1e30, not {amount!r}.")
+        floats = (spec.dtype for spec in inputs if spec.dtype.is_floating_point)
+        nbytes = float(stated["bytes"]) if "bytes" in stated else None
+        flops = float(stated.get("flops", 0))
+        return LogicalWork(KernelKind.OPAQUE, flops, next(floats, float32), nbytes=nbytes)
 
     def bind(self, replica: Replica, *operands: Any, **_: Any) -> Iterable[Call]:
         split = len(operands) - self.arity
@@ -83,8 +104,15 @@ class Custom(Op):
         yield lambda: _store(kernel(), operands[:split])
 
     def cost(self, *operands: Any, **_: Any) -> Cost:
+        if stated := self.stated:
+            streamed = sum(x.nbytes for x in operands) if stated.nbytes is None else stated.nbytes
+            return Cost(calls=4, streamed=streamed, flops=stated.flops)
         # The kernel is opaque: assume a short expression, with its results checked and copied.
         return super().cost(*operands) * 4 + Cost(calls=4)
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        # No compiler can see inside it, so nothing fuses with it.
+        return self.stated or LogicalWork(KernelKind.OPAQUE)
 
     def grad(self, *operands: Any, **_: Any) -> Sequence[Tensor | None]:
         rule = self.definition.grad
@@ -167,6 +195,7 @@ def custom_op(
     deterministic: bool = False,
     elementwise: bool = False,
     name: str | None = None,
+    cost: Function | None = None,
 ) -> Function: ...
 
 
@@ -178,6 +207,7 @@ def custom_op(
     deterministic: bool = False,
     elementwise: bool = False,
     name: str | None = None,
+    cost: Function | None = None,
 ) -> Callable[[Function], Function]: ...
 
 
@@ -189,23 +219,27 @@ def custom_op(
     deterministic: bool = False,
     elementwise: bool = False,
     name: str | None = None,
+    cost: Function | None = None,
 ) -> Function:
     """Make an op from a NumPy function. Call it with the kernel, or use it as a decorator.
 
     The op takes tensors by position and attributes by keyword. It returns a tensor, or a tuple
-    unless it has exactly one result. The three functions also get the attributes, by keyword:
+    unless it has exactly one result. The functions also get the attributes, by keyword:
 
     - `kernel(*arrays)` returns the results, from read-only arrays.
     - `shape_rule(*specs)` returns their `TensorSpec`s, or raises `ValueError`. By default there is
       one result, of the first input's shape and dtype.
     - `grad(g, y, *inputs)` returns each input's gradient, or None, built with ops from the result
       `y` and its gradient `g`. With several results, those two are tuples.
+    - `cost(*specs)` returns `{"flops": ..., "bytes": ...}` for estimates: the flops of its matrix
+      products, and the bytes that it reads and writes. By default, none and each operand once.
 
     `deterministic` promises that the results depend on the arguments alone and that nothing else
     is changed. `elementwise` promises that the inputs broadcast and that each position is computed
     by itself.
     """
-    for parameter, function in {"kernel": kernel, "shape_rule": shape_rule, "grad": grad}.items():
+    functions = {"kernel": kernel, "shape_rule": shape_rule, "grad": grad, "cost": cost}
+    for parameter, function in functions.items():
         if function is not None and not callable(function):
             raise TypeError(f"{parameter} must be a function, not {function!r}.")
 
@@ -221,7 +255,9 @@ def custom_op(
                     raise TypeError(f"{label} takes tensors by position, but {key} is a keyword.")
             # The kernel runs later, and must see the attributes as they are now.
             attributes = deepcopy(defaults | attributes)
-            definition = Definition(label, deterministic, attributes, kernel, shape_rule, grad)
+            definition = Definition(
+                label, deterministic, attributes, kernel, shape_rule, grad, cost
+            )
             kind = ElementwiseCustom if elementwise else Custom
             results = add_node(kind(definition, len(inputs)), inputs).outputs
             return results[0] if len(results) == 1 else tuple(results)

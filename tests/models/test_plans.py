@@ -33,6 +33,7 @@ ALONE = [
     ("dropout", {"pp": 2, "virtual_stages": 2, "micro_batch": 1}),
     *(("gpt", {"dp": 2, "zero": zero, "micro_batch": 2}) for zero in range(4)),
     ("experts", {"dp": 2, "ep": 2}),
+    ("gpt", {"tp": 2, "fused_loss": True, "recompute": "full", "kernels": "fused"}),
     # Uneven stages, and an odd number of them between the two uses of a tied table.
     ("gpt", {"pp": 3, "micro_batch": 2}),
     # More members than heads of keys.

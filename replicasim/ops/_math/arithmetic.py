@@ -10,6 +10,7 @@ import numpy as np
 from replicasim import ops
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
+from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.node import apply, apply_in_place, check_tensors, numbered
 from replicasim._ir.op import bind_copy
 from replicasim._ir.replica import Replica
@@ -26,6 +27,10 @@ Pair = tuple[Tensor, Tensor | None]
 
 class Add(Elementwise):
     ufunc = np.add
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        is_bias = inputs[0].rank > inputs[1].rank == 1
+        return LogicalWork(KernelKind.BIAS if is_bias else KernelKind.POINTWISE)
 
     def grad(self, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
         return sum_to(g, a.shape), sum_to(g, b.shape)

@@ -8,6 +8,7 @@ import numpy as np
 
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
+from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.node import add_node, apply
 from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
@@ -56,6 +57,10 @@ class RmsNorm(Op):
         factors = Cost(calls=5, streamed=x.nbytes, scratch=x.nbytes / max(1, weight.nelms))
         return factors + cost.row_passes(x, rows, 2)
 
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        # Spelled out in float32: a cast, a square, a mean, a product, a cast and a product.
+        return LogicalWork(KernelKind.REDUCTION, eager_passes=9)
+
     def grad(self, g: Tensor, y: Tensor, x: Tensor, weight: Tensor) -> Sequence[Tensor]:
         return add_node(RmsNormGrad(self.eps), {"g": g, "x": x, "weight": weight}).outputs
 
@@ -94,6 +99,10 @@ class RmsNormGrad(FusedGradient):
         scratch = dx.nbytes + 2 * dx.nbytes / max(1, dweight.nelms)
         sums = Cost(calls=8, streamed=3 * dx.nbytes, scratch=scratch)
         return sums + cost.row_passes(dx, math.prod(dx.shape[:-1]), 4) + cost.passes(dx, binary=2)
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        # The gradients of the six kernels that spell the norm out.
+        return LogicalWork(KernelKind.REDUCTION, eager_passes=13)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from replicasim import dtypes, ops
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
+from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.node import apply, check_tensors
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
@@ -65,6 +66,10 @@ class RotaryEmbedding(Op):
         rest = Cost(streamed=2 * (x.nbytes - 2 * half.nbytes), scratch=half.nbytes)
         strides = Cost(elements=6 * half.nelms * self.interleaved)
         return cost.row_passes(half, math.prod(x.shape[:-1]), 6) + rest + strides
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        # Spelled out: a cast to float32, a complex product and a cast back.
+        return LogicalWork(KernelKind.POINTWISE, eager_passes=5)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
         pairs = self._pairs(cos.shape[-1])[:: -1 if self.inverse else 1]

@@ -1,11 +1,12 @@
 """Transfers between the host and a replica."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
 from replicasim._ir.context import context
 from replicasim._ir.cost import Cost
+from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.node import add_node, apply, check_tensors
 from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
@@ -28,6 +29,9 @@ class Transfer(Op):
 
     def cost(self, x: TensorSpec) -> Cost:
         return Cost(calls=2, streamed=2 * x.nbytes)
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return LogicalWork(KernelKind.HOST_TRANSFER)
 
 
 class HostLoad(Transfer):

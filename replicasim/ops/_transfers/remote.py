@@ -10,6 +10,7 @@ from replicasim._ir.context import context
 from replicasim._ir.cost import Cost
 from replicasim._ir.graph import Graph
 from replicasim._ir.ir import Ir
+from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.node import Node, add_node, apply, check_tensors
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.remote_buffer import RemoteBuffer
@@ -78,6 +79,9 @@ class RemoteLoad(RemoteTransfer):
     def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
         return cost.copy(out, out) + Cost(calls=2 * (self.offset is None))
 
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return LogicalWork(KernelKind.HOST_TRANSFER, nbytes=outputs[0].nbytes)
+
 
 class RemoteLoadInPlace(RemoteLoad):
     name = "remote_load_"
@@ -98,6 +102,9 @@ class RemoteStore(RemoteTransfer):
     def cost(self, buffer: TensorSpec, *inputs: TensorSpec) -> Cost:
         x = inputs[self.offset is None]
         return cost.copy(x, x) + Cost(calls=2 * (self.offset is None))
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return LogicalWork(KernelKind.HOST_TRANSFER, nbytes=inputs[self.offset is None].nbytes)
 
 
 class RemoteCodeLoad(Op):

@@ -12,6 +12,7 @@ from replicasim import dtypes
 from replicasim._ir import float8
 from replicasim._ir.context import context
 from replicasim._ir.locations import Placement
+from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.node import add_node, apply, apply_in_place, check_tensors, derived_name
 from replicasim._ir.op import Op, ViewOp, bind_copy
 from replicasim._ir.replica import Replica
@@ -38,6 +39,9 @@ class Init(Op):
 
     def bind(self, replica: Replica, out: Array) -> Iterable[Call]:
         yield bind_copy(out, np.zeros((), out.dtype))
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return LogicalWork(KernelKind.POINTWISE)
 
 
 class Identity(ViewOp):

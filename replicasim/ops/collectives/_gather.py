@@ -9,6 +9,7 @@ import numpy as np
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
 from replicasim._ir.grouping import ReplicaGrouping
+from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.lowering import Lowering, Operand
 from replicasim._ir.messages import Message
 from replicasim._ir.node import apply, check_tensors, derived_name
@@ -101,6 +102,9 @@ class OwnSlice(Grouped):
     def cost(self, out: TensorSpec, x: TensorSpec) -> Cost:
         return cost.copy(out, out)
 
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return LogicalWork(KernelKind.OPAQUE, nbytes=2 * outputs[0].nbytes)
+
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         shape = list(x.shape)
         shape[self.axis] //= self.grouping.size
@@ -123,6 +127,9 @@ class ShardSlice(Grouped):
 
     def cost(self, out: TensorSpec, x: TensorSpec) -> Cost:
         return Split(self.grouping.size, reorder=self.reorder).cost(x) * (1 / self.grouping.size)
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return LogicalWork(KernelKind.OPAQUE, nbytes=2 * outputs[0].nbytes)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return reshaped(apply(AllGather(self.grouping, "meta_shape"), g=g), x.shape)
