@@ -1,6 +1,5 @@
 """A cluster of accelerators: its published figures, and the constants fitted to measurements."""
 
-import json
 import tomllib
 from functools import cache
 from importlib.resources import files
@@ -70,10 +69,12 @@ class Accelerator(Section, frozen=True, kw_only=True):
     allocator_overhead: Amount = 0.05
 
     collective_launch_seconds: Amount = 8e-6
-    # One hop under the bulk protocol, and the share of that under the low-latency protocol.
-    intra_node_hop_seconds: Amount = 5e-6
-    inter_node_hop_seconds: Amount = 3e-5
-    low_latency_hop_share: Fraction = 0.2
+    # Latencies under the low-latency protocol. A call that leaves its node pays the first once.
+    network_start_seconds: Amount = 3e-5
+    intra_node_hop_seconds: Amount = 1e-6
+    inter_node_hop_seconds: Amount = 5e-6
+    # How many times longer they are under the bulk protocol.
+    bulk_latency_factor: Amount = 5
     # Shares of a link's rate under the bulk protocol, and of that under the low-latency protocol.
     intra_node_efficiency: Fraction = 0.75
     inter_node_efficiency: Fraction = 0.9
@@ -139,9 +140,18 @@ def _data(name: str) -> str:
     return (files(__package__) / name).read_text(encoding="utf-8")
 
 
+class Constants(Section, frozen=True):
+    """Fitted values of an accelerator's fields. An architecture's own replace the shared ones."""
+
+    shared: dict[str, float] = msgspec.field(default_factory=dict)
+    architectures: dict[str, dict[str, float]] = msgspec.field(default_factory=dict)
+
+    def of(self, architecture: str) -> dict[str, float]:
+        return self.shared | self.architectures.get(architecture, {})
+
+
 def fitted_constants(architecture: str = "") -> dict[str, float]:
-    fitted = json.loads(_data("fitted.json"))
-    return dict(fitted["shared"] | fitted["architectures"].get(architecture, {}))
+    return msgspec.json.decode(_data("fitted.json"), type=Constants).of(architecture)
 
 
 @cache

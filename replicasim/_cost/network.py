@@ -58,13 +58,12 @@ def _quickest(
         hops_inside, hops_between, sent_inside, sent_between, in_switch = algorithm
         share = machine.switch_reduction_efficiency if in_switch else machine.intra_node_efficiency
         latency = hops_inside * machine.intra_node_hop_seconds
-        latency += hops_between * machine.inter_node_hop_seconds
+        if hops_between:
+            latency += machine.network_start_seconds + hops_between * machine.inter_node_hop_seconds
         # Chunks are pipelined, so the slower kind of link sets the pace.
         sending = nbytes * max(sent_inside / (inside * share), sent_between / between)
-        if in_switch:
-            return latency + sending
-        low = latency * machine.low_latency_hop_share + sending / machine.low_latency_rate_share
-        return min(latency + sending, low)
+        bulk = latency * machine.bulk_latency_factor + sending
+        return bulk if in_switch else min(bulk, latency + sending / machine.low_latency_rate_share)
 
     algorithms = _algorithms(pattern, members, nodes, machine.node_links == "reducing switch")
     return machine.collective_launch_seconds + min(map(seconds, algorithms))
