@@ -246,12 +246,16 @@ def _scrambled(order: Order, loss: Loss) -> Order:
 
 
 def _holds_whole_shards(order: Order, row: int) -> bool:
-    """Whether each shard in the order is complete, and no longer than a row."""
-    starts = [0, *(run.stop for run in order)]
+    """Whether each shard in the order has its whole span to itself, and fits in a row.
+
+    A span may have gaps, since a single element that was cut out and put back leaves no mark.
+    """
+    spans = {(-m.shift, m.origins[0].length) for m in marks(order) if m.shift is not None}
     return all(
-        mark.shift == -start and stop - start == mark.origins[0].length <= row
-        for start, (stop, mark) in zip(starts, order, strict=False)
-        if mark and mark.shift is not None
+        length <= row
+        and 0 <= start <= order[-1].stop - length
+        and all(mark.shift == 0 for mark in marks(_cut(order, start, length)))
+        for start, length in spans
     )
 
 

@@ -75,7 +75,13 @@ def reused_bucket(g):
     return bucket[10:778]
 
 
+def columns_with_a_single_element(g):
+    row = ops.concat([g[:1] * 1, g[1:] * 1]).reshape((1, -1))
+    return ops.max(ops.concat([row, row]).T, 1)
+
+
 KEPT = {
+    "columns with a single element": columns_with_a_single_element,
     "custom op": ops.custom_op(np.copy, deterministic=True),
     "sum of a stack": lambda g: ops.sum(g.reshape((1, -1)), 0),
     "mean of columns": lambda g: ops.mean(ops.concat([g.reshape((-1, 1))] * 2, 1), 1),

@@ -102,7 +102,8 @@ class Collective(Grouped):
 
     @property
     def keeps_positions(self) -> bool:
-        return not self.cuts and self.splits == (Split(), Split())
+        # Shards are reordered even in a group of one.
+        return not (self.cuts or self.joins_shards) and self.splits == (Split(), Split())
 
     @property
     def merge_key(self) -> Hashable:
