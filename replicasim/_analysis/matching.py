@@ -1,20 +1,18 @@
 """Which calls of different roles meet, and the faults that would keep them from it.
 
 MPI matches a group's collectives in order, and the transfers from one member to another in order.
-Replicas that are placed alike, such as a stage's data-parallel copies, behave alike, so each such
-cohort is played as one process.
+Each cohort is played as one process.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from replicasim._analysis.partitions import numbered
+from replicasim._analysis.cohorts import Cohort, Cohorts, Link, Pairs
 from replicasim._analysis.rendezvous import Channel, Post, Process, Repeated, meetings
-from replicasim._ir.grouping import Grouping
 from replicasim._ir.replica import MESSAGE_LIMIT, pieces
 from replicasim._program.digests import Digests
 from replicasim._program.program import (
@@ -22,16 +20,11 @@ from replicasim._program.program import (
     Program,
     Role,
     Step,
-    groupings_in,
-    joined_groups,
     walk,
 )
 from replicasim._support.words import counted, replica_list
 from replicasim.errors import ProgramError
 
-# The groupings whose groups, joined, call MPI together.
-_Key = tuple[Grouping, ...]
-_Pairs = Sequence[tuple[int, int]]
 # For each loop around a call, its count and the calls on each channel in one iteration.
 _Loops = tuple[tuple[int, Counter[Channel]], ...]
 # A call's first place on a channel, then the count and the stride of each loop around it.
@@ -39,19 +32,6 @@ Turns = tuple[int, tuple[tuple[int, int], ...]]
 # The vote on a branch that is decided in the run, and two marks that keep its sides apart.
 _STAGES = ("", "the end of the then branch of ", "the end of ")
 _MOST_WAITS_SHOWN = 6
-
-
-@dataclass(eq=False, kw_only=True)
-class _Link(Channel):
-    cohorts: Sequence[Cohort]
-    # For a transfer, whose cohorts are its source and its destination.
-    pair: tuple[int, int] | None
-
-
-@dataclass(eq=False)
-class Cohort:
-    role: Role
-    members: list[int]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -105,54 +85,17 @@ class Matching:
         self.block_of: dict[Step, str] = {}
         self._digests, self._traits = Digests(), cache(self._traits_of)
         parts = program.by_role()
-        self._keys = {
-            step: key
-            for part in parts
-            for step in walk(part.steps)
-            if (step.blocks or step.grouping) and (key := groupings_in([step]))
-        }
-        self._find_cohorts(program)
+        self._cohorts = Cohorts(program)
         for name in ("push", "run", "fetch"):
             blocks = [getattr(part, name) for part in parts]
-            self.block_of.update((s, name) for b in blocks for s in walk(b) if s in self._keys)
+            calls = filter(self._cohorts.communicates, (s for b in blocks for s in walk(b)))
+            self.block_of.update(dict.fromkeys(calls, name))
             self._play(dict(zip(program.roles, blocks, strict=True)))
 
-    def _find_cohorts(self, program: Program) -> None:
-        """Split the roles until a cohort's members all have the same cohorts around them."""
-        self._groups: dict[_Key, list[list[int]]] = {}
-        transfers: dict[Grouping, None] = {}
-        for step, key in self._keys.items():
-            if key not in self._groups and step.op.repeats is None:
-                self._groups[key] = joined_groups(key)
-            if step.op.rounds is not None:
-                transfers[key[0]] = None
-        role_of = {replica: role for role in program.roles for replica in role.members}
-        replicas = range(program.replicas)
-        labels = numbered((role_of[r], *(g.position_of(r) for g in transfers)) for r in replicas)
-        while True:
-            # For each key, each replica's group, and a number that groups made up alike share.
-            self._around: dict[_Key, dict[int, tuple[int, list[int]]]] = {}
-            for key, groups in self._groups.items():
-                kinds = numbered(tuple(labels[r] for r in group) for group in groups)
-                self._around[key] = {
-                    r: pair for pair in zip(kinds, groups, strict=True) for r in pair[1]
-                }
-            finer = numbered(
-                (labels[r], *(around[r][0] for around in self._around.values())) for r in replicas
-            )
-            if finer == labels:
-                break
-            labels = finer
-        cohorts = {label: Cohort(role_of[r], []) for r, label in enumerate(labels)}
-        self._cohort_of = [cohorts[label] for label in labels]
-        for replica, cohort in enumerate(self._cohort_of):
-            cohort.members.append(replica)
-
     def _play(self, blocks: dict[Role, Block]) -> None:
-        self._links: dict[Hashable, _Link] = {}
         # The calls that stay within one cohort, and so never wait.
-        self._alone: list[tuple[_Link, Call]] = []
-        scripts = {cohort: _Script(cohort) for cohort in self._cohort_of}
+        self._alone: list[tuple[Link, Call]] = []
+        scripts = {cohort: _Script(cohort) for cohort in self._cohorts}
         processes = {
             cohort: Process(list(self._calls(blocks[cohort.role], script, ())))
             for cohort, script in scripts.items()
@@ -161,7 +104,7 @@ class Matching:
         for link in meetings(list(processes.values())):
             if (meeting := (link, frozenset(link.waiting.values()))) not in seen:
                 seen.add(meeting)
-                assert isinstance(link, _Link)
+                assert isinstance(link, Link)
                 self._meet(link, [_call_of(processes[cohort]) for cohort in link.cohorts])
         if any(process.post for process in processes.values()):
             raise _stuck(processes, scripts)
@@ -171,7 +114,7 @@ class Matching:
 
     def _calls(self, block: Block, script: _Script, loops: _Loops) -> Iterator[Post | Repeated]:
         for step in block:
-            if step not in self._keys:
+            if not self._cohorts.communicates(step):
                 continue
             if step.op.repeats is not None:
                 count, before, each = step.op.repeats, script.made.copy(), Counter[Channel]()
@@ -190,9 +133,9 @@ class Matching:
                 yield from self._call(step, "", pairs, script, loops)
 
     def _call(
-        self, step: Step, stage: str, pairs: _Pairs | None, script: _Script, loops: _Loops
+        self, step: Step, stage: str, pairs: Pairs | None, script: _Script, loops: _Loops
     ) -> Iterator[Post | Repeated]:
-        links = list(self._links_of(step, pairs, script.cohort))
+        links = list(self._cohorts.links(step, pairs, script.cohort))
         firsts: dict[Channel, int] = {link: script.made[link] for link in links}
         waits = [link for link in links if link.parties > 1]
         call = Call(waits, step=step, cohort=script.cohort, stage=stage, firsts=firsts, loops=loops)
@@ -205,18 +148,7 @@ class Matching:
             messages = len(pieces(step.inputs[0].spec.nbytes, 1, MESSAGE_LIMIT)) if pairs else 1
             yield Repeated(messages, [call]) if messages > 1 else call
 
-    def _links_of(self, step: Step, pairs: _Pairs | None, cohort: Cohort) -> Iterator[_Link]:
-        key, replica = self._keys[step], cohort.members[0]
-        kind, group = self._around[key][replica]
-        position = key[0].position_of(replica)
-        for pair in [None] if pairs is None else (pair for pair in pairs if position in pair):
-            if (name := (key, kind, pair)) not in self._links:
-                members = [group[position] for position in pair] if pair else group
-                cohorts = list(dict.fromkeys(self._cohort_of[member] for member in members))
-                self._links[name] = _Link(len(cohorts), cohorts=cohorts, pair=pair)
-            yield self._links[name]
-
-    def _meet(self, link: _Link, calls: Sequence[Call]) -> None:
+    def _meet(self, link: Link, calls: Sequence[Call]) -> None:
         first = calls[0]
         for other in calls[1:]:
             if difference := self._difference(first, other):
@@ -266,7 +198,7 @@ def _who(cohort: Cohort) -> str:
     return replica_list(cohort.members)
 
 
-def _rule(link: _Link) -> str:
+def _rule(link: Link) -> str:
     if link.pair:
         return (
             f"The transfers from member {link.pair[0]} to member {link.pair[1]} of a group are "
@@ -277,11 +209,11 @@ def _rule(link: _Link) -> str:
 
 def _stuck(processes: dict[Cohort, Process], scripts: dict[Cohort, _Script]) -> ProgramError:
     """Follow who waits for whom, to a cohort that has ended or to a cycle."""
-    waits: dict[Cohort, tuple[_Link, Cohort]] = {}
+    waits: dict[Cohort, tuple[Link, Cohort]] = {}
     cohort = next(cohort for cohort, process in processes.items() if process.post)
     while cohort not in waits and processes[cohort].post:
         link = processes[cohort].pending[0]
-        assert isinstance(link, _Link)
+        assert isinstance(link, Link)
         absent = next(other for other in link.cohorts if processes[other] not in link.waiting)
         waits[cohort] = link, absent
         cohort = absent
@@ -311,7 +243,7 @@ def _stuck(processes: dict[Cohort, Process], scripts: dict[Cohort, _Script]) -> 
     return ProgramError.at(message, _call_of(processes[chain[0]]).step.source)
 
 
-def _unanswered(call: Call, link: _Link, own: _Script, other: _Script, at: Process) -> ProgramError:
+def _unanswered(call: Call, link: Link, own: _Script, other: _Script, at: Process) -> ProgramError:
     who = _who(other.cohort)
     lines = [f"{call} on {_who(own.cohort)} has no matching call on {who}."]
     if latest := other.latest.get(link):

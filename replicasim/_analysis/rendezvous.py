@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(eq=False)
@@ -73,13 +74,24 @@ class Process:
                 yield channel
 
 
-def meetings(processes: Sequence[Process]) -> Iterator[Channel]:
+class Clocks:
+    """What else must repeat, besides the processes' places, for a stretch to be skipped."""
+
+    def read(self) -> Any:
+        return None
+
+    def repeat(self, reading: Any, most: int) -> int:
+        """Go through what happened since `reading` again, up to `most` times. Gives how often."""
+        return most
+
+
+def meetings(processes: Sequence[Process], clocks: Clocks | None = None) -> Iterator[Channel]:
     """Each channel as its `waiting` calls meet, less some repeats of earlier meetings.
 
     Afterwards, a process that still has a `post` would wait for ever.
     """
     ready = [channel for process in processes for channel in process.advance()]
-    skipper = _Skipper(processes)
+    skipper = _Skipper(processes, clocks or Clocks())
     work = 0
     while ready:
         met, ready = ready, []
@@ -99,8 +111,10 @@ def meetings(processes: Sequence[Process]) -> Iterator[Channel]:
 class _Snapshot:
     """A state that is compared with later ones, for twice as long as the last (Brent's method)."""
 
-    def __init__(self, processes: Sequence[Process], places: Hashable, patience: int) -> None:
-        self.places, self.patience, self.age = places, patience, 0
+    def __init__(
+        self, processes: Sequence[Process], places: Hashable, reading: Any, patience: int
+    ) -> None:
+        self.places, self.reading, self.patience, self.age = places, reading, patience, 0
         self.frames = [[(frame, frame.left) for frame in p.frames] for p in processes]
 
     def progress(self, processes: Sequence[Process]) -> dict[_Frame, int]:
@@ -118,15 +132,16 @@ class _Snapshot:
 class _Skipper:
     """Level 0 finds repeats in the meetings, and each further level in the skips of the last."""
 
-    def __init__(self, processes: Sequence[Process]) -> None:
-        self._processes = processes
+    def __init__(self, processes: Sequence[Process], clocks: Clocks) -> None:
+        self._processes, self._clocks = processes, clocks
         self._levels: dict[int, _Snapshot] = {}
 
     def skip_repeats(self, level: int = 0) -> None:
         processes, snapshot = self._processes, self._levels.get(level)
         places = tuple((process.post, process.pending) for process in processes)
-        if snapshot and snapshot.places == places and (made := snapshot.progress(processes)):
-            times = min(frame.left // count for frame, count in made.items())
+        made = snapshot.progress(processes) if snapshot and snapshot.places == places else {}
+        most = min((frame.left // count for frame, count in made.items()), default=0)
+        if snapshot and most and (times := self._clocks.repeat(snapshot.reading, most)):
             for frame, count in made.items():
                 frame.left -= times * count
             del self._levels[level]
@@ -135,4 +150,4 @@ class _Skipper:
             snapshot.age += 1
         else:
             patience = 2 * snapshot.patience if snapshot else 1
-            self._levels[level] = _Snapshot(processes, places, patience)
+            self._levels[level] = _Snapshot(processes, places, self._clocks.read(), patience)

@@ -48,6 +48,8 @@ class Charge(NamedTuple):
     work: LogicalWork
     nbytes: float
     launches: float
+    # Whether its results are written to memory, and not only passed on inside the kernel.
+    stores: bool = True
 
 
 def charges(program: Program, style: Style) -> dict[Step, Charge]:
@@ -120,8 +122,9 @@ def _block_charges(
     for step, work in works.items():
         kernel, nbytes = kernels.get(step), work.nbytes
         if kernel is None:
-            yield step, Charge(work, 0, 0)
+            yield step, Charge(work, 0, 0, stores=False)
             continue
+        stores = nbytes is not None
         if nbytes is None:
             nbytes = 0
             for view in step.inputs:
@@ -133,5 +136,6 @@ def _block_charges(
                 takers = {kernels.get(reader) for reader in readers[step, view.buffer]}
                 if takers != {kernel} or (step, view.buffer) in lasting:
                     nbytes += view.spec.nbytes
+                    stores = True
         passes = 1 if style.continuing else work.eager_passes
-        yield step, Charge(work, nbytes * passes, math.ceil(passes) * (kernel is step))
+        yield step, Charge(work, nbytes * passes, math.ceil(passes) * (kernel is step), stores)

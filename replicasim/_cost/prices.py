@@ -1,14 +1,12 @@
 """The seconds that each step of a program takes on an accelerator."""
 
 import math
-from copy import copy
-from typing import Self
 
 from replicasim._cost.accelerator import Accelerator
-from replicasim._cost.fusion import STYLES, Charge, Style, charges
+from replicasim._cost.fusion import STYLES, Charge, Style
 from replicasim._cost.network import collective_seconds, transfer_seconds
 from replicasim._ir.logical_work import KernelKind, Product
-from replicasim._program.program import Program, Step
+from replicasim._program.program import Step
 
 KERNELS = tuple(STYLES)
 
@@ -18,56 +16,26 @@ _TILE, _GRAIN = 128, 64
 _LONGEST_SUM = 4096
 
 
-def _style(kernels: str) -> Style:
+def style_of(kernels: str) -> Style:
     if kernels not in STYLES:
         raise ValueError(f"kernels must be one of {', '.join(KERNELS)}, not {kernels!r}.")
     return STYLES[kernels]
 
 
 def describe_kernels(kernels: str) -> str:
-    return _style(kernels).description
+    return style_of(kernels).description
 
 
-class Prices:
-    """Prices for the steps of one program that hold no blocks."""
+def peak_seconds(charge: Charge, machine: Accelerator) -> float:
+    """The time of its flops at their dtype's peak."""
+    work = charge.work
+    return work.flops / machine.peak_flops(work.dtype) if work.dtype else 0
 
-    def __init__(self, program: Program, machine: Accelerator, kernels: str = "eager") -> None:
-        self.machine = machine
-        self._charges = charges(program, _style(kernels))
-        self._seconds: dict[Charge, float] = {}
 
-    def on(self, machine: Accelerator) -> Self:
-        """The same kernels, priced on another machine."""
-        other = copy(self)
-        other.machine, other._seconds = machine, {}
-        return other
-
-    def charges(self, step: Step) -> list[Charge]:
-        """What a step computes, whatever the machine."""
-        return [] if step.grouping else [self._charges[s] for s in step.merged or (step,)]
-
-    def seconds(self, step: Step) -> float:
-        if step.grouping:
-            return communication_seconds(step, self.machine)
-        total = 0.0
-        for charge in self.charges(step):
-            if (seconds := self._seconds.get(charge)) is None:
-                seconds = self._seconds[charge] = compute_seconds(charge, self.machine)
-            total += seconds
-        return total
-
-    def flops(self, step: Step) -> float:
-        return sum(charge.work.flops for charge in self.charges(step))
-
-    def peak_seconds(self, step: Step) -> float:
-        """The time of its flops at their dtype's peak."""
-        works = (charge.work for charge in self.charges(step))
-        return sum(w.flops / self.machine.peak_flops(w.dtype) for w in works if w.dtype)
-
-    def bytes_sent(self, step: Step) -> float:
-        if not (step.grouping and step.op.traffic):
-            return 0
-        return _message_bytes(step) * step.op.traffic.pattern.share_sent(step.grouping.size)
+def bytes_sent(step: Step) -> float:
+    """By one member of a collective."""
+    assert step.grouping and step.op.traffic
+    return _message_bytes(step) * step.op.traffic.pattern.share_sent(step.grouping.size)
 
 
 def _message_bytes(step: Step) -> int:
@@ -83,7 +51,7 @@ def communication_seconds(step: Step, machine: Accelerator) -> float:
 
 
 def compute_seconds(charge: Charge, machine: Accelerator) -> float:
-    work, nbytes, launches = charge
+    work, nbytes, launches, _ = charge
     if work.kind is KernelKind.HOST_TRANSFER:
         return launches * machine.launch_seconds + nbytes / machine.host_bytes_per_s
     reduces = work.kind is KernelKind.REDUCTION
