@@ -6,6 +6,7 @@ import site
 import sys
 import sysconfig
 import traceback
+from functools import cache
 from types import FrameType
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _HOMES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _INSTALLED = (_PACKAGE, *(os.path.join(home, "") for home in _HOMES))
 _MODELS = os.path.join(_PACKAGE, "models", "")
+# Scripts that are installed with the package, and run as a user's own would.
+EXAMPLES = os.path.join(_PACKAGE, "examples", "")
 
 
 class Source(NamedTuple):
@@ -23,9 +26,11 @@ class Source(NamedTuple):
         return f"{os.path.basename(self.file)}:{self.line}"
 
 
+@cache
 def is_internal(file: str) -> bool:
     """Whether a frame of this file is ours, or one that our decorators put on the stack."""
-    return file.startswith(_PACKAGE) or file == contextlib.__file__
+    is_ours = file.startswith(_PACKAGE) and not file.startswith(EXAMPLES)
+    return is_ours or file == contextlib.__file__
 
 
 def is_installed(file: str) -> bool:
