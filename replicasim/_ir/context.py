@@ -43,7 +43,8 @@ def _inherited() -> Settings:
 
 def _setting(name: str, default: T) -> T:
     own = _thread.settings
-    value: T = own[name] if name in own else _inherited().get(name, default)
+    is_own = own is _main_settings or name in own
+    value: T = (own if is_own else _inherited()).get(name, default)
     return value
 
 
@@ -60,7 +61,7 @@ class Context:
 
     @property
     def _placement(self) -> Placement:
-        return Placement(_setting("_ipu", 0), _setting("_tile_set", Placement().tile_set))
+        return Placement(_setting("_ipu", 0), _setting("_tile_set", "compute"))
 
     @property
     def _in_sequence(self) -> object:

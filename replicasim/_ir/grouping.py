@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -87,10 +87,7 @@ class Grouping:
     @cached_property
     def groups(self) -> list[list[int]]:
         """The members of each group, in rising order."""
-        groups: list[list[int]] = [[] for _ in range(self.count)]
-        for replica, group in enumerate(self.assignment):
-            groups[group].append(replica)
-        return groups
+        return _groups(self)
 
     def transpose(self) -> Grouping:
         if self.stride == 1:
@@ -129,6 +126,15 @@ class Grouping:
         if self.stride is None:
             return f"assignment {list(self.table)}"
         return f"stride {self.stride}, size {self.size}"
+
+
+# A model makes an equal grouping for each of its thousands of variables.
+@lru_cache(maxsize=32)
+def _groups(grouping: Grouping) -> list[list[int]]:
+    groups: list[list[int]] = [[] for _ in range(grouping.count)]
+    for replica, group in enumerate(grouping.assignment):
+        groups[group].append(replica)
+    return groups
 
 
 class ReplicaGrouping:

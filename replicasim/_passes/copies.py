@@ -22,7 +22,9 @@ def remove_copies(program: Program) -> Program:
     homes: dict[Buffer, View] = {}
 
     def moved(view: View) -> View:
-        result = view.moved_to(homes[view.buffer]) if view.buffer in homes else view
+        if (home := homes.get(view.buffer)) is None:
+            return view
+        result = view.moved_to(home)
         assert result is not None
         return result
 

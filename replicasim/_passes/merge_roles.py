@@ -6,16 +6,13 @@ That is so when roles differ only in what they compute, as when one replica prin
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from functools import partial
 
-from replicasim._passes.buckets import merge_within_memory
 from replicasim._program.program import Block, Program, Step, walk
 from replicasim._program.storage import View
 
 
-def merge_in_roles(program: Program) -> Program:
-    """The merged program, planned and lowered."""
-    parts, merge = program.by_role(), partial(merge_within_memory, measured={})
+def merge_in_roles(program: Program, merge: Callable[[Program], Program]) -> Program:
+    parts = program.by_role()
     if len(parts) > 1 and len({_calls(part, _signature) for part in parts}) == 1:
         merged = [
             merge(part.with_steps(lambda step: replace(step, shared=False))) for part in parts

@@ -1,14 +1,18 @@
 """The passes, in order."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from replicasim._ir.ir import Ir
+from replicasim._passes.buckets import merge_within_memory
 from replicasim._passes.copies import remove_copies
 from replicasim._passes.inline.inliner import inline
 from replicasim._passes.mean_folding import fold_means
+from replicasim._passes.merge import merge
 from replicasim._passes.merge_roles import merge_in_roles
 from replicasim._passes.prune import prune
 from replicasim._passes.roles import assign_roles
@@ -38,8 +42,26 @@ def compile_ir(ir: Ir, options: Options) -> Compiled:
     with collector_paused():
         written, bundle = assign_reorders(ir, inline(ir, options))
         written = written._replace(program=assign_roles(written.program))
-        unmerged = written.program.in_each_role(lambda p: fold_means(remove_copies(prune(p))))
-        return Compiled(written, unmerged, merge_in_roles(unmerged), bundle)
+        unmerged = _simplified(written.program)
+        program = merge_in_roles(unmerged, partial(merge_within_memory, measured={}))
+        return Compiled(written, unmerged, program, bundle)
+
+
+def compile_steps(ir: Ir, options: Options) -> Program:
+    """The steps of `compile_ir`, for an accelerator's estimate, in a third of the time.
+
+    They lack what only a run needs: reorders, addresses and lowering. So the options must leave
+    nothing to the memory plan: they move no collective, and put no bound on merging's memory.
+    """
+    assert options.merge and not options._contiguates and options.merge_memory == sys.maxsize
+    with collector_paused():
+        return merge_in_roles(_simplified(assign_roles(inline(ir, options).program)), merge)
+
+
+def _simplified(written: Program) -> Program:
+    # Roles were pruned when they were assigned.
+    pruned = written if written.roles else prune(written)
+    return pruned.in_each_role(lambda part: fold_means(remove_copies(part)))
 
 
 @contextmanager

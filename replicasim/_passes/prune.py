@@ -8,10 +8,12 @@ from replicasim._program.storage import Buffer, Lifetime
 
 def prune(program: Program) -> Program:
     writers: defaultdict[Buffer, list[Step]] = defaultdict(list)
-    pending = []
-    for step in walk(program.steps):
+    steps, pending = list(walk(program.steps)), []
+    for step in steps:
         for view in step.outputs:
             writers[view.buffer].append(step)
+            if view.buffer.lifetime is not Lifetime.TEMPORARY:
+                pending.append(step)
         if _always_runs(step):
             pending.append(step)
 
@@ -22,14 +24,11 @@ def prune(program: Program) -> Program:
             needed.add(step)
             for view in step.inputs:
                 pending += writers.pop(view.buffer, ())
+    if needed.issuperset(steps):
+        return program
     return program.with_steps(lambda step: step if step in needed else None)
 
 
 def _always_runs(step: Step) -> bool:
-    return (
-        bool(step.blocks)
-        or step.op.effect is not None
-        # Users come here to see what their collectives cost, so none is hidden from them.
-        or step.op.traffic is not None
-        or any(view.buffer.lifetime is not Lifetime.TEMPORARY for view in step.outputs)
-    )
+    # Users come here to see what their collectives cost, so none is hidden from them.
+    return bool(step.blocks) or step.op.effect is not None or step.op.traffic is not None

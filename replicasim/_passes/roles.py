@@ -1,6 +1,6 @@
 """Decide the branches that are fixed for each replica, and give each role only its own steps."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
@@ -115,7 +115,7 @@ def _passes_by(step: Step, role: Role) -> bool:
 
 def _without_self_copies(block: Block) -> Iterator[Step]:
     """Drop each write of a variable's own value, such as one that an else branch handed back."""
-    writes: Counter[Buffer] = Counter()
+    writes: defaultdict[Buffer, int] = defaultdict(int)
     # For a buffer after so many writes, the one that it is a copy of, after so many.
     originals: dict[tuple[Buffer, int], tuple[Buffer, int]] = {}
     for step in block:

@@ -43,7 +43,7 @@ def is_constant(value: Value) -> bool:
 
 def renamed(value: Value, name: str, spec: TensorSpec) -> Value:
     if isinstance(value, View):
-        return View(value.buffer, value.window, name, spec, value.path)
+        return value.renamed(name, spec)
     return replace(value, name=name, spec=spec)
 
 

@@ -50,7 +50,8 @@ class RoleSteps(Op):
         return role_name(self.number, self.members)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+# Never changed, but not frozen: a frozen dataclass takes four times as long to make.
+@dataclass(eq=False, slots=True)
 class Step:
     """An op that reads `inputs` and writes `outputs`. An in-place op has a view in both."""
 
@@ -122,8 +123,9 @@ def walk(block: Iterable[Step]) -> Iterator[Step]:
     pending = list(block)[::-1]
     while pending:
         yield (step := pending.pop())
-        for nested in reversed(step.blocks):
-            pending += reversed(nested)
+        if step.blocks:
+            for nested in reversed(step.blocks):
+                pending += reversed(nested)
 
 
 def groupings_in(block: Iterable[Step]) -> tuple[Grouping, ...]:

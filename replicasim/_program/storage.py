@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import lru_cache
 
@@ -101,7 +101,8 @@ class Window:
         return Window(shape, tuple(r.step * stride for r, stride in axes), offset)
 
 
-@dataclass(frozen=True, slots=True)
+# Never changed, but not frozen: a frozen dataclass takes four times as long to make.
+@dataclass(unsafe_hash=True, slots=True)
 class View:
     """A step's operand. Two views are equal when they are the same elements."""
 
@@ -116,7 +117,13 @@ class View:
     @property
     def is_whole(self) -> bool:
         """Whether it is all of its buffer, in order."""
-        return math.prod(self.window.shape) == self.buffer.spec.nelms and self.window.is_dense
+        window, spec = self.window, self.buffer.spec
+        return window is Window.dense(spec.shape) or (
+            math.prod(window.shape) == spec.nelms and window.is_dense
+        )
+
+    def renamed(self, name: str, spec: TensorSpec) -> View:
+        return View(self.buffer, self.window, name, spec, self.path)
 
     def reshape(self, shape: Shape, /) -> View:
         window = self.window.reshape(shape)
@@ -135,15 +142,16 @@ class View:
         window = op.view(self.window)
         if window is None:
             return None
-        view = View(self.buffer, window, name, spec, (*self.path, op))
         if window == self.window:
-            return replace(view, path=self.path)
+            return self.renamed(name, spec)
+        view = View(self.buffer, window, name, spec, (*self.path, op))
         # Keeps the path short along a chain of views.
-        return replace(view, path=(Reshape(window.shape),)) if view.is_whole else view
+        path = (Reshape(window.shape),) if view.is_whole else view.path
+        return View(self.buffer, window, name, spec, path)
 
     def moved_to(self, home: View) -> View | None:
         """This view, if its buffer's elements were those of `home`."""
-        view: View | None = replace(home, name=self.name, spec=self.spec)
+        view: View | None = home.renamed(self.name, self.spec)
         for op in self.path:
             view = view and view.through(op, self.name, self.spec)
         return view

@@ -76,6 +76,9 @@ class Block:
         # The forward tensors that the gradient reads, after the result's gradient.
         self._read = self._gradient.inputs[1:]
         self._kept = [t for t in self._read if t not in self._graph.inputs[1:]]
+        # Neither graph writes to its inputs, so a call need not begin by copying them.
+        for graph in (self._graph, self._gradient.graph):
+            graph._by_ref_inputs.update(graph.inputs)
         # Megatron runs the whole layer again, where PyTorch stops at what the gradient reads.
         self._runs_again = recompute == "full" and mesh.follows_megatron
         self.saved = [specs["x"]] if self._runs_again else [t.spec for t in self._kept]

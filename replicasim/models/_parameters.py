@@ -1,5 +1,6 @@
 """Which replica holds which part of each weight, and the collectives of data parallelism."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -23,6 +24,9 @@ class Parameter:
     weight: Weight
     mesh: Mesh
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     @property
     def data_group(self) -> ReplicaGrouping:
         """The replicas that have one piece and different tokens."""
@@ -42,7 +46,7 @@ class Parameter:
 
     @property
     def pieces(self) -> int:
-        return int(np.prod([*self._cuts.values()]))
+        return math.prod(self._cuts.values())
 
     @property
     def shape(self) -> Shape:

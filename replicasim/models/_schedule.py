@@ -4,7 +4,7 @@ A stage's forward passes are numbered from 0 over all its chunks, and so are its
 The last chunk of the model turns round at once, so its forward pass includes its backward pass.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -41,6 +41,16 @@ class Loop:
 
 
 Action = Pass | Exchange | Loop
+
+
+def chunks_in(actions: Iterable[Action]) -> set[int]:
+    found = set()
+    for action in actions:
+        if isinstance(action, Loop):
+            found |= chunks_in(action.body)
+        elif isinstance(action, Pass):
+            found.add(action.chunk)
+    return found
 
 
 class Schedule:

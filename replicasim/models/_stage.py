@@ -1,5 +1,6 @@
 """The forward and backward passes of one step, on one pipeline stage."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from functools import partial
 
@@ -16,7 +17,7 @@ from replicasim.models._parameters import (
 )
 from replicasim.models._pipeline import transfer, zeros
 from replicasim.models._plan import Mesh
-from replicasim.models._schedule import Action, Exchange, Loop, Pass, Schedule
+from replicasim.models._schedule import Action, Exchange, Loop, Pass, Schedule, chunks_in
 from replicasim.models._transformer import Tensors, in_dtype, integers
 from replicasim.ops import var_updates
 
@@ -86,14 +87,22 @@ class Stage:
         for action in actions:
             match action:
                 case Loop(body, count):
-                    graph = graph_over(state, "passes", partial(self._run, body))
-                    ops.repeat(graph, count, list(state.values()))
+                    idle = self._idle_layers(body)
+                    used = {name: t for name, t in state.items() if not name.startswith(idle)}
+                    graph = graph_over(used, "passes", partial(self._run, body))
+                    ops.repeat(graph, count, list(used.values()))
                 case Exchange():
                     self._exchange(action, state)
                 case Pass(chunk, True):
                     _MicroBatch(self, self.chunks[chunk], state, forward=True).forward()
                 case Pass(chunk, False):
                     _MicroBatch(self, self.chunks[chunk], state, forward=False).backward()
+
+    def _idle_layers(self, actions: Iterable[Action]) -> tuple[str, ...]:
+        """The beginnings of the names that belong to layers which these actions do not run."""
+        busy = chunks_in(actions)
+        idle = (parts for chunk, parts in enumerate(self.chunks) if chunk not in busy)
+        return tuple(f"{part}." for parts in idle for part in parts if kind_of(part) == "layer")
 
     def _exchange(self, exchange: Exchange, state: State) -> None:
         if exchange.upstream == self.number:
@@ -159,7 +168,7 @@ class _MicroBatch:
             # FSDP frees a layer's weights after each use, but keeps those outside the layers.
             if kind_of(part) != "layer":
                 self._gathered = weights
-        given = self._given | {name: weights[p] for name, p in parameters.items()}
+        given = ChainMap({name: weights[p] for name, p in parameters.items()}, self._given)
         if self._mesh.config.has_dropout:
             is_layer = kind_of(part) == "layer"
             given["depth"] = integers(1 + int(part.removeprefix("layers.")) if is_layer else 0)

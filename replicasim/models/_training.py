@@ -8,6 +8,7 @@ import numpy as np
 import replicasim as rs
 from replicasim import Tensor, ops
 from replicasim._ir.variables import Variable
+from replicasim._passes.pipeline import collector_paused
 from replicasim._support.arrays import Array
 from replicasim.models._blocks import KINDS, Block
 from replicasim.models._errors import ModelError
@@ -37,7 +38,7 @@ class Training(ModelProgram):
         self._variables: dict[str, tuple[Parameter, Variable]] = {}
         # What ops see of each variable: its shard, or else itself.
         self._held: dict[str, Tensor] = {}
-        with self.ir.main_graph:
+        with self.ir.main_graph, collector_paused():
             self._add_streams()
             network = apply_plan(mesh)
             tables = network.tables()
