@@ -37,13 +37,15 @@ def parse() -> argparse.Namespace:
         flag = "--" + name.replace("_", "-")
         parser.add_argument(flag, type=type(default), default=default, help=f"default: {default}")
     parser.add_argument("--sequence-parallel", action="store_true")
+    parser.add_argument("--fused-loss", action="store_true")
     parser.add_argument("--reduce-dtype", help="default: fp16 with fp16, else fp32")
     parser.add_argument("--tied", action=argparse.BooleanOptionalAction, help="default: in gpt")
     return parser.parse_args()
 
 
 def plan_for(args: argparse.Namespace, replicas: int) -> models.Plan:
-    settings = {name: getattr(args, name) for name in (*CHOICES, "sequence_parallel", "reduce_dtype")}
+    names = (*CHOICES, "sequence_parallel", "fused_loss", "reduce_dtype")
+    settings = {name: getattr(args, name) for name in names}
     if replicas == 1:
         return models.Plan(**settings)
     model_parallel = args.tp * args.cp * args.pp
