@@ -18,14 +18,13 @@ PAGE = Path(__file__).parents[1] / "docs" / "reference" / "api.md"
 INTRODUCTION = """\
 # API reference
 
-Every public name, with its signature and contract. `help()` gives the details of each.
+This page lists every public name, with its signature and a summary. `help()` gives the details.
 
-Names are relative to `replicasim`. After `replicasim.compat.install()`, all but those of `models`
-work under `popxl` too.
-A name that several modules export stands once, under its shortest path. An op whose name ends in
-`_` overwrites its first argument or returns a view of it.
+Names are relative to `replicasim`. After `replicasim.compat.install()`, they also work under
+`popxl`, except for those in `models`. A name that several modules export is listed once, under its
+shortest path. An op whose name ends in `_` overwrites its first argument or returns a view of it.
 
-`python scripts/api_reference.py` writes this page from the source, so edit the docstrings.
+`python scripts/api_reference.py` writes this page from the docstrings, so make any change there.
 """
 
 # The modules, or packages, that define each topic's functions and classes.

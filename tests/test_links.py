@@ -39,3 +39,9 @@ def test_a_missing_file_or_heading_is_found(tmp_path):
     page = tmp_path / "a.md"
     page.write_text("# `A` b\n[1](#a-b) [2](a.md#c) ![3](d.png) [4](https://example.com)\n")
     assert list(broken_links(page)) == ["a.md#c", "d.png"]
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    paths = [page.relative_to(ROOT).as_posix() for page in PAGES[1:]]
+    assert [path for path in paths if f"]({path})" not in readme] == []
