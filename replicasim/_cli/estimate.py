@@ -5,31 +5,27 @@ from typing import Any
 
 import click
 
+from replicasim._cli.flags import stacked
 from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
-from replicasim._cli.numbers import Counts
-from replicasim._cli.script import ignored_counts
+from replicasim._cli.numbers import Count, Counts
+from replicasim._cli.output import OutputFile
+from replicasim._cli.script import BadInput, ignored_counts
+from replicasim._cost.accelerator import Accelerator
 from replicasim._cost.machine import DEFAULT, Machine, MachineFileError, load
+from replicasim._cost.prices import KERNELS
+from replicasim._cost.simulation import OVERLAPS
 from replicasim._reports import estimate as report
+from replicasim._reports import estimate_text as text
+from replicasim._reports.forecast import Forecast
+from replicasim._reports.forecast_trace import TRACE_SPANS, ForecastTrace
 from replicasim._reports.schedule import Json
-from replicasim._reports.tables import table
-from replicasim._support.words import byte_size, duration
+from replicasim._support.words import printable
 
 _MOST_REPLICAS = 2**20
-_HEADER = (
-    "replicas",
-    "",
-    "step",
-    "compute",
-    "communication",
-    "host",
-    "MPI calls",
-    "bytes sent",
-    "peak memory",
-)
 
 
 class MachineFile(click.ParamType):  # type: ignore[type-arg]
-    name = "file"
+    name = "machine"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
@@ -40,7 +36,50 @@ class MachineFile(click.ParamType):  # type: ignore[type-arg]
             self.fail(f"Cannot use {value!r}: {error}", param, ctx)
 
 
-MACHINE_HELP = "A description from `replicasim calibrate`.  [default: a cluster of 8-core nodes]"
+MACHINE_HELP = (
+    "An accelerator, such as h100 or a100-80gb, or a machine file.  "
+    "[default: a cluster of 8-core CPU nodes]"
+)
+
+machine_flags = stacked(
+    click.option("--machine", "machine_name", metavar="NAME|FILE", help=MACHINE_HELP),
+    click.option(
+        "--kernels",
+        type=click.Choice(KERNELS),
+        help="How an accelerator runs elementwise ops.  [default: eager, or the plan's]",
+    ),
+    click.option(
+        "--overlap",
+        type=click.Choice(list(OVERLAPS)),
+        help="The collectives that may run beside compute: data is those of weights and gradients, "
+        "and model those of activations.  [default: all]",
+    ),
+    click.option("--no-overlap", is_flag=True, help="The same as --overlap none."),
+    click.option(
+        "--tokens",
+        type=Count(10**18),
+        help="The tokens in one run over all replicas, to give tokens a second.",
+    ),
+)
+
+
+def chosen_machine(name: str | None, **needs_accelerator: object) -> Machine | Accelerator:
+    """The machine of `--machine`. The other flags are refused if they are given for CPUs."""
+    context = click.get_current_context()
+    flag = next(param for param in context.command.params if param.name == "machine_name")
+    machine: Machine | Accelerator = (
+        DEFAULT if name is None else MachineFile().convert(name, flag, context)
+    )
+    given = [name for name, value in needs_accelerator.items() if value is not None]
+    if given and isinstance(machine, Machine):
+        raise BadInput(f"--{given[0]} needs an accelerator. Add one, such as --machine h100.")
+    return machine
+
+
+def chosen_overlap(overlap: str | None, no_overlap: bool) -> str:
+    if no_overlap and overlap not in (None, "none"):
+        raise BadInput(f"--no-overlap contradicts --overlap {overlap}. Drop one of the two.")
+    return "none" if no_overlap else overlap or "all"
 
 
 @inspecting_command
@@ -52,57 +91,83 @@ MACHINE_HELP = "A description from `replicasim calibrate`.  [default: a cluster 
     metavar="N,...",
     help="Build the script once for each count, which replicasim.available_replicas() gives it.",
 )
-@click.option("--machine", type=MachineFile(), help=MACHINE_HELP)
+@machine_flags
+@click.option("--trace", metavar="FILE", help="Write the predicted timeline, to open in Perfetto.")
 @json_flag
 def estimate(
-    subject: Subject, counts: list[int] | None, machine: Machine | None, as_json: bool
+    subject: Subject,
+    counts: list[int] | None,
+    machine_name: str | None,
+    kernels: str | None,
+    overlap: str | None,
+    no_overlap: bool,
+    tokens: int | None,
+    trace: str | None,
+    as_json: bool,
 ) -> None:
     """Predict the time, traffic and memory of a run of MODEL.py, without starting a replica.
 
     \b
+      replicasim estimate -n 64 --machine h100 --trace step.json model.py
       replicasim estimate -n 8,64,1024 --machine cluster.json model.py
     """
-    machine = machine or DEFAULT
+    machine = chosen_machine(machine_name, kernels=kernels, tokens=tokens, trace=trace)
+    overlap = chosen_overlap(overlap, no_overlap)
+    if trace is not None and counts and counts[1:]:
+        raise BadInput("--trace draws one run, so give -n one count.")
+    inputs = filter(None, [subject.script.path, machine_name])
+    file = None if trace is None else OutputFile(trace, inputs)
+
     estimates: dict[int, Json] = {}
     ignored: dict[int, list[int]] = {}
     for count in counts or (None,):
         compilation = subject.inspect_with(replicas=count)
-        replicas = compilation.replicas
+        replicas, about = compilation.replicas, compilation._about(kernels, tokens)
         if count and count != replicas:
             ignored.setdefault(replicas, []).append(count)
-        if count == replicas or replicas not in estimates:
-            estimates[replicas] = compilation.estimate(machine)
+        if count != replicas and replicas in estimates:
+            continue
+        if isinstance(machine, Machine) or as_json:
+            estimates[replicas] = report.estimate(compilation._compiled, machine, about, overlap)
+        # The text has no use for the unmerged program, which takes as long again.
+        if isinstance(machine, Accelerator) and (file or not as_json):
+            spans = TRACE_SPANS if file else 0
+            forecast = Forecast(compilation._program, machine, about, overlap, spans)
+            estimates.setdefault(replicas, forecast.figures())
 
     warnings = [ignored_counts(asked, replicas) for replicas, asked in ignored.items()]
     for warning in warnings:
         click.echo(f"warning: {warning}", err=True)
-    assumptions = report.assumptions(machine, any(entry["roles"] for entry in estimates.values()))
+    entries = list(estimates.values())
+    has_roles = any(entry["roles"] for entry in entries)
+    assumptions = report.assumptions(machine, has_roles, about.kernels, overlap)
     if as_json:
         described = {"machine": machine.as_json(), "assumptions": assumptions, "warnings": warnings}
-        echo_json({"estimates": list(estimates.values())} | described)
-        return
-    click.secho("Estimates for one run, on one replica:", bold=True)
-    click.echo("\n".join(_table(list(estimates.values()))) + "\n")
-    if any(entry["extrapolated"] for entry in estimates.values()):
-        click.echo("* More replicas than were measured.")
+        echo_json({"estimates": entries} | described)
+    else:
+        _print(entries, machine, assumptions)
+    if file and trace:
+        _write(ForecastTrace(forecast), file, trace)
+
+
+def _print(entries: Sequence[Json], machine: Machine | Accelerator, assumptions: list[str]) -> None:
+    if isinstance(machine, Machine):
+        click.secho("Estimates for one run, on one replica:", bold=True)
+        click.echo("\n".join(text.cpu_table(entries)) + "\n")
+        if any(entry["extrapolated"] for entry in entries):
+            click.echo("* More replicas than were measured.")
+    else:
+        for entry in entries:
+            click.secho(f"{text.title(entry, machine.name)}:", bold=True)
+            click.echo("\n".join(text.accelerator_lines(entry)) + "\n")
+        if entries[1:]:
+            click.secho("Side by side:", bold=True)
+            click.echo("\n".join(text.scaling_table(entries)) + "\n")
     for assumption in assumptions:
-        click.echo(click.wrap_text(assumption, 100, "- ", "  "))
+        click.echo(click.wrap_text(printable(assumption), 100, "- ", "  "))
 
 
-def _table(estimates: Sequence[Json]) -> list[str]:
-    rows: list[Sequence[str]] = [_HEADER]
-    for entry in estimates:
-        # The underscore keeps the digits in line, since the table would drop a space.
-        label = f"{entry['replicas']:,}{'*' if entry['extrapolated'] else '_'}"
-        rows += [(label, "merged", *_cells(entry)), ("", "unmerged", *_cells(entry["unmerged"]))]
-    return [line.replace("_", " ") for line in table(rows, ">" * len(_HEADER))]
-
-
-def _cells(figures: Json) -> list[str]:
-    parts = ("step", "compute", "communication", "host")
-    return [
-        *(duration(figures[f"{part}_seconds"]) for part in parts),
-        f"{figures['mpi_calls']:,}",
-        byte_size(figures["bytes_sent"]),
-        byte_size(figures["peak_memory_bytes"]),
-    ]
+def _write(trace: ForecastTrace, file: OutputFile, name: str) -> None:
+    file.write(map(str.encode, trace.text()))
+    done = f"Wrote the trace to {printable(name)}. Open it at https://ui.perfetto.dev"
+    click.echo("\n".join(filter(None, [done, trace.shortfall])), err=True)

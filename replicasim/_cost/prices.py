@@ -35,15 +35,15 @@ def peak_seconds(charge: Charge, machine: Accelerator) -> float:
 def bytes_sent(step: Step) -> float:
     """By one member of a collective."""
     assert step.grouping and step.op.traffic
-    return _message_bytes(step) * step.op.traffic.pattern.share_sent(step.grouping.size)
+    return message_bytes(step) * step.op.traffic.pattern.share_sent(step.grouping.size)
 
 
-def _message_bytes(step: Step) -> int:
+def message_bytes(step: Step) -> int:
     return max(sum(view.spec.nbytes for view in views) for views in (step.inputs, step.outputs))
 
 
 def communication_seconds(step: Step, machine: Accelerator) -> float:
-    grouping, traffic, nbytes = step.grouping, step.op.traffic, _message_bytes(step)
+    grouping, traffic, nbytes = step.grouping, step.op.traffic, message_bytes(step)
     assert grouping and traffic
     if (rounds := step.op.rounds) is not None:
         return sum(transfer_seconds(machine, nbytes, grouping, pairs) for pairs in rounds)

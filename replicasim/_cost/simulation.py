@@ -11,7 +11,7 @@ from replicasim._analysis.rendezvous import Channel, Post, Repeated
 from replicasim._cost.accelerator import Accelerator
 from replicasim._cost.fusion import charges
 from replicasim._cost.prices import style_of
-from replicasim._cost.timeline.calls import Freedom
+from replicasim._cost.timeline.calls import Calls, Freedom
 from replicasim._cost.timeline.devices import Device, Span, play
 from replicasim._cost.timeline.memory import MemorySplit, peak_memory
 from replicasim._cost.timeline.ordering import ordered
@@ -29,6 +29,16 @@ OVERLAPS = {
     "model": (False, True),
     "none": (False, False),
 }
+
+
+def overlap_named(overlap: bool | str) -> str:
+    if isinstance(overlap, bool):
+        return "all" if overlap else "none"
+    if overlap not in OVERLAPS:
+        raise ValueError(
+            f"overlap must be True, False or one of {', '.join(OVERLAPS)}, not {overlap!r}."
+        )
+    return overlap
 
 
 @dataclass(frozen=True)
@@ -73,11 +83,12 @@ class Simulation:
     def __init__(
         self, program: Program, kernels: str = "eager", overlap: str = "all", prefetch: bool = True
     ) -> None:
-        if overlap not in OVERLAPS:
-            raise ValueError(f"overlap must be one of {', '.join(OVERLAPS)}, not {overlap!r}.")
+        overlap = overlap_named(overlap)
         self._catalogue = Catalogue()
         self._members: list[Sequence[int]] = []
         self.role_memory: list[MemorySplit] = []
+        # No more memory than this is saved without `prefetch`.
+        self.most_prefetched_bytes = 0
         # For each role, a script for each of its cohorts.
         self._scripts: list[list[list[Post | Repeated]]] = []
         freedom, style = Freedom(*OVERLAPS[overlap], prefetch), style_of(kernels)
@@ -87,7 +98,10 @@ class Simulation:
                 charged, shared = charges(part, style), meetings.shared(part)
                 overlaps = any(OVERLAPS[overlap]) and any(s.grouping for s in walk(part.run))
                 tasks, values = write_out(part, charged, peels=overlaps)
-                order = ordered(tasks, values, freedom, shared)
+                order = ordered(tasks, calls := Calls(tasks, values, freedom, shared))
+                self.most_prefetched_bytes = max(
+                    self.most_prefetched_bytes, calls.prefetched.total()
+                )
                 self._members.append(part.members)
                 self.role_memory.append(peak_memory(order, values))
                 script = Script(order, charged, self._catalogue)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from replicasim._ir import dot, tracing
+from replicasim._ir.about import About
 from replicasim._ir.graph import Graph
 from replicasim._ir.grouping import Grouping, ReplicaGrouping
 from replicasim._ir.handle import Handle
@@ -51,6 +52,7 @@ class Ir(Handle):
         self._name_clashes = itertools.count()
         self._subgraph_numbers = itertools.count()
         self._settings = Settings()
+        self._about = About()
         self._num_host_transfers = 1
         self._has_session = False
         # False if no session can come to run it, so that its variables need no data.

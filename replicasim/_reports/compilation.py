@@ -2,11 +2,17 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from difflib import get_close_matches
+from numbers import Integral
 from typing import Any
 
 from replicasim._analysis.findings.finding import Finding
+from replicasim._cost.accelerator import Accelerator
 from replicasim._cost.machine import DEFAULT, Machine, load
+from replicasim._cost.prices import style_of
+from replicasim._cost.simulation import overlap_named
+from replicasim._ir.about import About
 from replicasim._ir.ir import Ir
 from replicasim._ir.streams import HostToDeviceStream
 from replicasim._ir.tensor import Tensor
@@ -44,12 +50,31 @@ class Compilation:
         """The steps and MPI calls. With `explain`, a collective says why it was not merged."""
         return schedule(self._compiled, explain)
 
-    def estimate(self, machine: Machine | str | os.PathLike[str] | None = None) -> Json:
-        """The predicted time, traffic and memory of one run. `machine` is a machine file's path."""
+    def estimate(
+        self,
+        machine: Machine | Accelerator | str | os.PathLike[str] | None = None,
+        *,
+        kernels: str | None = None,
+        overlap: bool | str = True,
+        tokens: int | None = None,
+    ) -> Json:
+        """The predicted time, traffic and memory of one run.
+
+        `machine` is a built-in accelerator's name, such as `"h100"`, or a machine file's path. The
+        rest concerns accelerators. `kernels` is `"eager"`, `"fused"` or `"compiled"`. `overlap` can
+        also be `"data"` or `"model"`, for the collectives of weights or of activations alone.
+        `tokens` is the number in one run, over all replicas.
+        """
         found = load(machine) if isinstance(machine, str | os.PathLike) else machine or DEFAULT
-        if not isinstance(found, Machine):
-            raise ValueError(f"{found.name} is an accelerator, and only CPUs can be estimated.")
-        return estimate(self._compiled, found)
+        return estimate(self._compiled, found, self._about(kernels, tokens), overlap_named(overlap))
+
+    def _about(self, kernels: str | None = None, tokens: int | None = None) -> About:
+        """What the Ir's builder said of it, with the user's changes."""
+        about = self._ir._about
+        if tokens is not None and not (isinstance(tokens, Integral) and tokens > 0):
+            raise ValueError(f"tokens must be a whole number from 1, not {tokens!r}.")
+        style_of(kernels := about.kernels if kernels is None else kernels)
+        return replace(about, kernels=kernels, tokens=int(tokens) if tokens else about.tokens)
 
     def memory(self) -> dict[str, int]:
         """The bytes of one replica's tensors: those that outlast a run, and the temporary ones."""

@@ -1,11 +1,16 @@
 """What a run of a program would cost on a machine, as plain data."""
 
+from replicasim._cost.accelerator import Accelerator
 from replicasim._cost.machine import DEFAULT, Machine
 from replicasim._cost.timing import timing
 from replicasim._cost.work import workload
+from replicasim._ir.about import About
 from replicasim._passes.finish import finish
+from replicasim._passes.lower import lower
 from replicasim._passes.pipeline import Compiled, collector_paused
 from replicasim._program.program import Program
+from replicasim._reports import forecast
+from replicasim._reports.forecast import Forecast
 from replicasim._reports.schedule import Json, totals
 from replicasim._support.words import counted
 
@@ -15,8 +20,33 @@ _OF_ROLES = (
 )
 
 
-def estimate(compiled: Compiled, machine: Machine = DEFAULT) -> Json:
+def estimate(
+    compiled: Compiled,
+    machine: Machine | Accelerator = DEFAULT,
+    about: About | None = None,
+    overlap: str = "all",
+) -> Json:
     """One of the `estimates` of `replicasim estimate`: for one run, on one replica."""
+    if isinstance(machine, Machine):
+        return _on_cpus(compiled, machine)
+    merged, unmerged = (
+        _with_mpi_calls(Forecast(program, machine, about or About(), overlap).figures(), program)
+        for program in (compiled.program, lower(compiled.unmerged))
+    )
+    shared = ("replicas", "nodes", "extrapolated", "roles")
+    return merged | {"unmerged": {key: v for key, v in unmerged.items() if key not in shared}}
+
+
+def _with_mpi_calls(figures: Json, program: Program) -> Json:
+    """The calls that replicasim itself would make to run the program."""
+    wholes = [(figures, program), *zip(figures["roles"], program.by_role(), strict=False)]
+    for entry, part in wholes:
+        counts = totals(part, part.run)
+        entry |= {"mpi_calls": counts.mpi_calls, "mpi_bytes": counts.mpi_bytes}
+    return figures
+
+
+def _on_cpus(compiled: Compiled, machine: Machine) -> Json:
     replicas = compiled.program.replicas
     with collector_paused():
         parts = compiled.program.by_role()
@@ -60,8 +90,15 @@ def _figures(program: Program, machine: Machine) -> Json:
     }
 
 
-def assumptions(machine: Machine = DEFAULT, roles: bool = False) -> list[str]:
+def assumptions(
+    machine: Machine | Accelerator = DEFAULT,
+    roles: bool = False,
+    kernels: str = "eager",
+    overlap: str = "all",
+) -> list[str]:
     """What a reader of the estimates must be told, a sentence each."""
+    if isinstance(machine, Accelerator):
+        return forecast.assumptions(machine, kernels, overlap)
     node, inside, between = machine.node, machine.inside_node, machine.between_nodes
     source = (
         f"The machine was measured with up to {counted(machine.measured_replicas, 'replica')}."

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -29,11 +29,14 @@ def shortfall(recording: Recording) -> str | None:
 
 
 def trace_text(recording: Recording) -> Iterator[str]:
-    """The file, in pieces, with a line for each event."""
-    note = shortfall(recording)
+    return json_lines(_events(recording), shortfall(recording))
+
+
+def json_lines(events: Iterable[Json], note: str | None) -> Iterator[str]:
+    """A trace file, in pieces, with a line for each event. `note` says what it leaves out."""
     yield f'{{"otherData":{json.dumps({"left_out": note} if note else {})},"traceEvents":['
     encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-    for index, event in enumerate(_events(recording)):
+    for index, event in enumerate(events):
         yield (",\n" if index else "\n") + encode(event)
     yield "\n]}\n"
 
@@ -78,18 +81,18 @@ class _Track:
 
     def events(self, run: Run, skipped: int) -> Iterator[Json]:
         timing, zero = run.timings[self._replica], self._origin + run.clock_offsets[self._replica]
-        start, end = _microseconds(timing.start - zero), _microseconds(timing.end - zero)
+        start, end = microseconds(timing.start - zero), microseconds(timing.end - zero)
         if skipped:
             note = f"{counted(skipped, 'run')} left out"
             yield {"ph": "i", "name": note, "cat": "left out", "ts": start, "s": "t", **self._ids}
         name = f"{_BLOCKS[run.block]} {run.number}"
         if timing.failure:
-            failure = {"failure": _clipped(timing.failure)}
+            failure = {"failure": clipped(timing.failure)}
             yield self._slice(f"{name} (failed)", "run", start, end) | {"args": failure}
         else:
             yield self._slice(name, "run", start, end)
 
-        marks = [(*part, _microseconds(time - zero)) for *part, time in timing.marks.tolist()]
+        marks = [(*part, microseconds(time - zero)) for *part, time in timing.marks.tolist()]
         if timing.dropped and marks:
             # When the last of the first marks ended is not known, so the gap begins with it.
             gap = len(marks) // 2 - 1
@@ -151,14 +154,14 @@ class _Track:
             }
         elif step["outputs"]:
             arguments["outputs"] = ", ".join(tensor["name"] for tensor in step["outputs"])
-        clipped = {key: _clipped(v) if isinstance(v, str) else v for key, v in arguments.items()}
-        return _clipped(step["op"]), "collective" if step["grouping"] else "step", clipped
+        shown = {key: clipped(v) if isinstance(v, str) else v for key, v in arguments.items()}
+        return clipped(step["op"]), "collective" if step["grouping"] else "step", shown
 
 
-def _microseconds(nanoseconds: int) -> float:
+def microseconds(nanoseconds: int) -> float:
     """In eighths, which floats add exactly: rounding could push a slice out of its parent."""
     return nanoseconds // 125 / 8
 
 
-def _clipped(text: str) -> str:
+def clipped(text: str) -> str:
     return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "..."

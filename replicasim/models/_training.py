@@ -10,6 +10,7 @@ from replicasim import Tensor, ops
 from replicasim._ir.variables import Variable
 from replicasim._passes.pipeline import collector_paused
 from replicasim._support.arrays import Array
+from replicasim.models._about import about_training
 from replicasim.models._blocks import KINDS, Block
 from replicasim.models._errors import ModelError
 from replicasim.models._optimizer import AdamW, global_norm, loss_scale, update
@@ -35,6 +36,7 @@ class Training(ModelProgram):
         self._optimizer, self._steps = optimizer or AdamW(), model.steps
         self._first_sample = int(np.random.default_rng(seed).integers(2**32))
         self._scale = loss_scale(self._optimizer, mesh)
+        self.ir._about = about_training(mesh)
         self._variables: dict[str, tuple[Parameter, Variable]] = {}
         # What ops see of each variable: its shard, or else itself.
         self._held: dict[str, Tensor] = {}

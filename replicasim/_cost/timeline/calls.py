@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from replicasim._cost.timeline.contents import Content
 from replicasim._cost.timeline.tasks import Kind, Task, Values
+from replicasim._ir.grouping import Grouping
 from replicasim._program.program import Step
 
 
@@ -22,12 +24,14 @@ class Freedom:
 
 
 class Calls:
-    """What the rules ask about each collective."""
+    """`shared` are the steps that meet those of other roles, which keep their order."""
 
     def __init__(
         self, tasks: Sequence[Task], values: Values, freedom: Freedom, shared: Set[Step]
     ) -> None:
         self.freedom, self.shared, self._values = freedom, shared, values
+        # For each grouping, the most memory that a call takes ahead of its place.
+        self.prefetched: Counter[Grouping | None] = Counter()
         # For each value, the tasks that use it, in order.
         self.users: list[list[Task]] = [[] for _ in values.sizes]
         for task in tasks:

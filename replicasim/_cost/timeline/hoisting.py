@@ -56,12 +56,17 @@ def hoisted(tasks: Sequence[Task], calls: Calls, sealed: Set[Step]) -> list[Task
             for other in {other for member in job for other in follows[member]} - job:
                 is_call = other.kind is Kind.CALL
                 earliest.append(first_use(other, position) + 1 if is_call else places[other])
-            if calls.growth(job) > 0:
+            if (growth := calls.growth(job)) > 0:
                 if not calls.freedom.prefetch:
                     earliest.append(position)
                 elif grouping in gathers:
                     earliest.append(first_use(gathers[grouping], position))
                 gathers[grouping] = task
+                if max(earliest) < position - 1:
+                    taken = sum(calls.growth({member}) for member in job if member is not task)
+                    calls.prefetched[grouping] = max(
+                        calls.prefetched[grouping], growth + max(taken, 0)
+                    )
             for member in job:
                 places[member] = min(places[member], max(earliest))
         for queue in queues:

@@ -13,20 +13,16 @@ let them overlap, and keep the memory that this takes within bounds:
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence
 
-from replicasim._cost.timeline.calls import Calls, Freedom
+from replicasim._cost.timeline.calls import Calls
 from replicasim._cost.timeline.hoisting import hoisted
-from replicasim._cost.timeline.tasks import Kind, Task, Values
+from replicasim._cost.timeline.tasks import Kind, Task
 from replicasim._cost.timeline.waiting import Wait, Waiting
 from replicasim._program.program import Step
 
 
-def ordered(
-    tasks: Sequence[Task], values: Values, freedom: Freedom, shared: Set[Step]
-) -> list[Task | Wait]:
-    """`shared` are the steps that meet those of other roles, which keep their order."""
-    calls = Calls(tasks, values, freedom, shared)
+def ordered(tasks: Sequence[Task], calls: Calls) -> list[Task | Wait]:
     # Nothing crosses into the middle trips of these loops, or out of them.
     sealed = {t.step for t in tasks if t.kind is Kind.MIDDLE and t.trips == t.step.op.repeats}
     expected = list(_middle_trips(tasks))
