@@ -1,11 +1,6 @@
 """The report: one HTML page that needs no other file and no network."""
 
-import base64
-import hashlib
 from collections.abc import Sequence
-from importlib.resources import files
-
-import jinja2
 
 from replicasim._cost.machine import Machine
 from replicasim._ir.tensor import Tensor
@@ -14,11 +9,10 @@ from replicasim._passes.pipeline import collector_paused
 from replicasim._reports.compilation import Compilation
 from replicasim._reports.estimate import assumptions
 from replicasim._reports.page import drawings
+from replicasim._reports.page.frame import framed
 from replicasim._reports.page.steps import packed_schedules
 from replicasim._reports.schedule import totals
 from replicasim._reports.tiles import NOT_COUNTED, TileReport
-from replicasim._support.source import Source
-from replicasim._support.words import byte_size, counted, duration
 
 # In the order that they run: each may use those before it.
 _SCRIPTS = (
@@ -58,14 +52,11 @@ def render(
             "groupings": drawings.groupings(program),
             "ipus": [drawings.ipu_memory(memory) for memory in tiles.memory],
         }
-    style = _asset("page.css")
-    scripts = [_asset(f"{name}.js") for name in _SCRIPTS]
-    return _template().render(
+    return framed(
+        "page.html",
+        _SCRIPTS,
         title=title,
         version=version,
-        policy=_policy(style, scripts),
-        style=style,
-        scripts=scripts,
         data=data,
         before=totals(unmerged, unmerged.run),
         after=totals(program, program.run),
@@ -76,30 +67,4 @@ def render(
         findings=findings[:_MOST_FINDINGS],
         estimate=compilation.estimate(machine),
         assumptions=assumptions(machine, bool(program.roles)),
-    )
-
-
-def _asset(name: str) -> str:
-    return (files(__name__) / "assets" / name).read_text("utf-8")
-
-
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.filters.update(byte_size=byte_size, counted=counted, duration=duration)
-    environment.globals.update(Source=Source)
-    return environment.from_string(_asset("page.html"))
-
-
-def _policy(style: str, scripts: Sequence[str]) -> str:
-    """A Content-Security-Policy that allows this style and these scripts, and no request."""
-
-    def digest(text: str) -> str:
-        return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
-
-    return (
-        "default-src 'none'; base-uri 'none'; form-action 'none'; img-src data:; "
-        f"style-src {digest(style)}; script-src {' '.join(map(digest, scripts))}"
     )
