@@ -6,25 +6,28 @@ import shlex
 import click
 
 import replicasim
-from replicasim._cli.estimate import MACHINE_HELP, MachineFile
+from replicasim._cli.estimate import chosen_machine, chosen_overlap, machine_flags
 from replicasim._cli.flags import equal_stream_flag, replicas_flag
 from replicasim._cli.inspecting import Subject, inspecting_command
 from replicasim._cli.output import OutputFile
 from replicasim._cli.script import BadInput
-from replicasim._cost.machine import DEFAULT
 from replicasim._support.words import byte_size, printable
 
 
 @inspecting_command
 @click.option("-o", "--output", required=True, metavar="FILE", help="Where to write the page.")
 @replicas_flag
-@click.option("--machine", "machine_file", metavar="FILE", help=MACHINE_HELP)
+@machine_flags
 @click.option("--tensor", metavar="NAME", help="The tensor that the page opens with.")
 @equal_stream_flag
 def report(
     subject: Subject,
     output: str,
-    machine_file: str | None,
+    machine_name: str | None,
+    kernels: str | None,
+    overlap: str | None,
+    no_overlap: bool,
+    tokens: int | None,
     tensor: str | None,
     equal_streams: tuple[str, ...],
 ) -> None:
@@ -36,12 +39,14 @@ def report(
     from replicasim._reports.page import render
 
     script = subject.script
-    machine = DEFAULT if machine_file is None else MachineFile().convert(machine_file, None, None)
-    file = OutputFile(output, inputs=filter(None, [script.path, machine_file]))
+    machine = chosen_machine(machine_name, kernels=kernels, tokens=tokens)
+    overlap = chosen_overlap(overlap, no_overlap)
+    file = OutputFile(output, inputs=filter(None, [script.path, machine_name]))
     compilation = subject.inspect()
     title = shlex.join([os.path.basename(script.path), *script.args])
+    about, version = compilation._about(kernels, tokens), replicasim.__version__
     try:
-        page = render(title, replicasim.__version__, compilation, machine, tensor, equal_streams)
+        page = render(title, version, compilation, machine, tensor, equal_streams, about, overlap)
     except ValueError as error:
         raise BadInput(printable(str(error))) from None
     content = page.encode(errors="backslashreplace")

@@ -82,7 +82,7 @@ def time_parts(entry: Json) -> list[tuple[str, str, float, str]]:
 
 def _hidden(communication: Json) -> str:
     hidden = communication["total_seconds"] - communication["seconds"]
-    return f"{duration(hidden)} more is hidden" if hidden >= 5e-7 else ""
+    return f"{duration(hidden)} hidden" if hidden >= 5e-7 else ""
 
 
 def accelerator_lines(entry: Json) -> list[str]:

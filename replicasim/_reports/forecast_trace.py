@@ -30,11 +30,15 @@ class ForecastTrace:
     @property
     def shortfall(self) -> str | None:
         """What the trace leaves out, if anything."""
-        notes = [
-            *["the kernels between two collectives are one slice"] * (not self._shows_kernels),
-            *["so are the later trips of long loops"] * self._has_repeats,
+        joined = [
+            *["the kernels between two collectives"] * (not self._shows_kernels),
+            *["the later trips of long loops"] * self._has_repeats,
         ]
-        return f"To keep it small, {', and '.join(notes)}." if notes else None
+        return (
+            f"To keep it small, one slice stands for {', and for '.join(joined)}."
+            if joined
+            else None
+        )
 
     def text(self) -> Iterator[str]:
         roles = self._forecast.outcome.roles

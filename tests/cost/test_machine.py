@@ -52,7 +52,7 @@ def test_the_documented_example_loads_and_every_field_is_documented():
     example = parse((ROOT / "docs" / "cluster.json").read_bytes())
     assert (example.node.replicas, example.between_nodes.bytes_per_second) == (16, 12.5e9)
     assert example.measured_replicas == 0
-    documented = re.findall(r"`(\w+)`", (ROOT / "docs" / "estimating.md").read_text())
+    documented = re.findall(r"`(\w+)`", (ROOT / "docs" / "estimating-cpus.md").read_text())
     assert {word for field in FIELDS for word in field} <= set(documented)
 
 

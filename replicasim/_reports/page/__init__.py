@@ -2,15 +2,20 @@
 
 from collections.abc import Sequence
 
+from replicasim._cost.accelerator import Accelerator
 from replicasim._cost.machine import Machine
+from replicasim._ir.about import About
 from replicasim._ir.tensor import Tensor
 from replicasim._passes.lower import lower
 from replicasim._passes.pipeline import collector_paused
+from replicasim._reports import estimate_text
 from replicasim._reports.compilation import Compilation
 from replicasim._reports.estimate import assumptions
+from replicasim._reports.forecast import Forecast
 from replicasim._reports.page import drawings
 from replicasim._reports.page.frame import framed
 from replicasim._reports.page.steps import packed_schedules
+from replicasim._reports.page.tracks import PAGE_SPANS, timeline
 from replicasim._reports.schedule import totals
 from replicasim._reports.tiles import NOT_COUNTED, TileReport
 
@@ -25,6 +30,7 @@ _SCRIPTS = (
     "memory",
     "layout",
     "tensor",
+    "forecast",
 )
 _MOST_FINDINGS = 500
 
@@ -33,9 +39,11 @@ def render(
     title: str,
     version: str,
     compilation: Compilation,
-    machine: Machine,
+    machine: Machine | Accelerator,
     tensor: Tensor | str | None = None,
     equal_streams: Sequence[str] = (),
+    about: About | None = None,
+    overlap: str = "all",
 ) -> str:
     """The page, opened at `tensor`. A `ValueError` says why that one cannot be drawn."""
     chosen = None if tensor is None else compilation._tensor(tensor)
@@ -52,6 +60,12 @@ def render(
             "groupings": drawings.groupings(program),
             "ipus": [drawings.ipu_memory(memory) for memory in tiles.memory],
         }
+    about = about or compilation._about()
+    if isinstance(machine, Accelerator):
+        forecast = Forecast(program, machine, about, overlap, PAGE_SPANS)
+        data["forecast"], estimate = timeline(forecast), forecast.figures()
+    else:
+        data["forecast"], estimate = None, compilation.estimate(machine)
     return framed(
         "page.html",
         _SCRIPTS,
@@ -65,6 +79,9 @@ def render(
         faults=sum(finding.is_fault for finding in findings),
         finding_count=len(findings),
         findings=findings[:_MOST_FINDINGS],
-        estimate=compilation.estimate(machine),
-        assumptions=assumptions(machine, bool(program.roles)),
+        estimate=estimate,
+        machine=machine,
+        text=estimate_text,
+        zip=zip,
+        assumptions=assumptions(machine, bool(program.roles), about.kernels, overlap),
     )
