@@ -2,6 +2,7 @@
 
 import builtins
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -69,8 +70,14 @@ class Script:
         context = click.get_current_context()
         ours = {flag for p in context.command.params for flag in p.opts + p.secondary_opts}
         misplaced = [a for a in self.args if a.startswith("-") and a.partition("=")[0] in ours]
+        # A script may have an option of the same name, which its text then quotes.
+        misplaced = [a for a in misplaced if not self._quotes(a.partition("=")[0])]
         if misplaced:
             self._hint_at_order(misplaced[0])
+
+    def _quotes(self, flag: str) -> bool:
+        names = "|".join(map(re.escape, (flag, flag.removeprefix("--"))))
+        return bool(re.search(f"[\"']({names})[\"']".encode(), self.read()))
 
     def hint_at_ignored_flags(self, ir: Ir) -> None:
         """Warn if the script built `ir` but ignored `--help` or the count that `-n` gave."""

@@ -1,5 +1,6 @@
 """What training and prediction share: an Ir, its options, and the session that runs it."""
 
+import math
 import sys
 from types import TracebackType
 from typing import Any, Self
@@ -9,6 +10,7 @@ import numpy as np
 import replicasim as rs
 from replicasim._support.arrays import Array
 from replicasim.models._errors import ModelError
+from replicasim.models._parameters import parameters_of
 from replicasim.models._plan import Mesh
 
 
@@ -25,8 +27,15 @@ class ModelProgram:
     @property
     def options(self) -> rs.Options:
         """Options that keep the order written, and give each part's weights one call."""
+        # Larger calls would leave the gradients' sums nothing to overlap with.
+        parts = (
+            parameters_of(self._mesh, part).values() for part in ("embedding", "layers.0", "head")
+        )
+        largest = max(sum(4 * math.prod(parameter.shape) for parameter in part) for part in parts)
+        # The eighth is room for the padding of shards.
+        limit = max(rs.Options.merge_limit, largest + largest // 8)
         # Contiguating would gather all layers ahead, which is what ZeRO 3 is there to avoid.
-        return rs.Options(contiguate=False, merge_limit=sys.maxsize, merge_memory=sys.maxsize)
+        return rs.Options(contiguate=False, merge_limit=limit, merge_memory=sys.maxsize)
 
     @property
     def session(self) -> rs.Session:

@@ -39,7 +39,7 @@ def hoisted(tasks: Sequence[Task], calls: Calls, sealed: Set[Step]) -> list[Task
             continue
         if task.kind in FIXED:
             floor = position
-        before = follows[task] = [writers[v] for v in task.reads + task.writes if v in writers]
+        before = follows[task] = [writers[v] for v in task.uses if v in writers]
         for value in task.writes:
             before += readers.pop(value, ())
             writers[value] = task

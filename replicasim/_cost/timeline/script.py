@@ -90,6 +90,7 @@ class Script:
         # Instructions, each after the step that it starts if that may meet others, and marks.
         self._items: list[Instruction | Task] = []
         segment: list[int] = []
+        starts: dict[Step, Instruction] = {}
         for item in order:
             if isinstance(item, Task) and item.kind in (Kind.LIGHT, Kind.PRODUCT):
                 segment.append(self._kernel(item.step))
@@ -102,8 +103,10 @@ class Script:
             elif item.kind in MARKS:
                 self._items.append(item)
             elif item.kind is Kind.CALL and item.step.grouping:
-                stream = catalogue.streams.number(item.step.grouping)
-                self._items += [item, (START, catalogue.call(item.step), stream)]
+                if item.step not in starts:
+                    stream = catalogue.streams.number(item.step.grouping)
+                    starts[item.step] = START, catalogue.call(item.step), stream
+                self._items += [item, starts[item.step]]
         self._end_segment(segment)
 
     def _end_segment(self, segment: list[int]) -> None:

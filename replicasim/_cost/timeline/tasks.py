@@ -51,6 +51,11 @@ class Task:
     writes: tuple[int, ...] = ()
     # For a mark, the number of middle trips. They are all the trips if the loop is not written out.
     trips: int = 0
+    # What it reads or writes, each value once.
+    uses: tuple[int, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.uses = tuple({*self.reads, *self.writes})
 
 
 @dataclass
@@ -96,7 +101,7 @@ class _Writer:
                 self.values.lasting[self._content(buffer)] += buffer.spec.nbytes
 
     def _is_product(self, step: Step) -> bool:
-        return step in self._charges and self._charges[step].work.kind in _PRODUCTS
+        return self._kind(step) is Kind.PRODUCT
 
     def _content(self, buffer: Buffer) -> Content:
         return self._contents.get(buffer, Content.ACTIVATIONS)
@@ -111,9 +116,12 @@ class _Writer:
                     self.add(side, in_branch=True)
             else:
                 for step in apart(whole):
-                    kind = Kind.PRODUCT if self._is_product(step) else Kind.LIGHT
-                    kind = Kind.CALL if step.grouping else kind
-                    self._add_step(step, Kind.INSIDE_BRANCH if in_branch else kind)
+                    self._add_step(step, Kind.INSIDE_BRANCH if in_branch else self._kind(step))
+
+    def _kind(self, step: Step) -> Kind:
+        if (charge := self._charges.get(step)) is None:
+            return Kind.CALL
+        return Kind.PRODUCT if charge.work.kind in _PRODUCTS else Kind.LIGHT
 
     def _add_step(self, step: Step, kind: Kind) -> None:
         reads = tuple([self._number(view.buffer) for view in step.inputs])
@@ -164,7 +172,7 @@ class _Writer:
             start, known = len(self.tasks), len(self.values.sizes)
             self.add(body, in_branch)
             # What enters the loop is needed until its end.
-            entering = {n for t in self.tasks[start:] for n in t.reads + t.writes if n < known}
+            entering = {n for t in self.tasks[start:] for n in t.uses if n < known}
             self.tasks.append(Task(loop, kinds[1], tuple(entering), trips=count))
 
     def _copies(self, loop: Step) -> int:
@@ -187,4 +195,4 @@ class _Writer:
 
 def apart(step: Step) -> Block:
     """Updates that were joined only for the CPU's sake are apart again."""
-    return (not step.grouping and step.merged) or (step,)
+    return step.merged if step.merged and not step.grouping else (step,)

@@ -14,6 +14,7 @@ from replicasim._program.program import Step
 # Each product looks through the tasks that were put off, so there must not be many.
 _MOST_PUT_OFF = 256
 _MOST_QUEUED = 1024
+_COMPUTE = (Kind.LIGHT, Kind.PRODUCT)
 
 
 class Wait(NamedTuple):
@@ -38,14 +39,21 @@ class Waiting:
         self._in_use = _Hazards()
         self._put_off: dict[Task, int] = {}
         self._reserved = _Hazards()
-        self._marks = 0
+        self._marks, self._has_waited = 0, False
 
     def place(self, tasks: Iterable[Task]) -> list[Task | Wait]:
+        in_use, reserved = self._in_use.values, self._reserved.values
         for task in tasks:
+            if (
+                task.kind in _COMPUTE
+                and in_use.isdisjoint(task.uses)
+                and reserved.isdisjoint(task.uses)
+            ):
+                self._order.append(task)
+                self._products += task.kind is Kind.PRODUCT
+                continue
             if task.kind in MARKS or task.kind in FIXED:
                 self._pass_mark(task)
-            elif not (self._running or self._put_off):
-                self._start(task)
             elif self._can_be_put_off(task):
                 self._put_off[task] = self._marks
                 self._reserved.add(task)
@@ -53,9 +61,25 @@ class Waiting:
                 if task.kind is Kind.CALL:
                     self._make_room(task)
                 self._catch_up(self._reserved.against(task))
+                if self._has_waited:
+                    self._release()
                 self._start(task)
         self._finish_all()
         return self._order
+
+    def _release(self) -> None:
+        """Start what was put off for calls that have ended since."""
+        self._has_waited, blocked = False, _Hazards()
+        for task in list(self._put_off):
+            if task not in self._put_off:
+                continue
+            if blocked.against(task) or self._in_use.against(task):
+                blocked.add(task)
+                continue
+            if task.kind is Kind.CALL:
+                self._make_room(task)
+            if task in self._put_off:
+                self._resume(task)
 
     def _pass_mark(self, mark: Task) -> None:
         is_edge = mark.step in self._sealed and mark.kind in (Kind.MIDDLE, Kind.LAST)
@@ -99,14 +123,17 @@ class Waiting:
         """Start these tasks that were put off, after those on which they depend."""
         if wanted := set(tasks):
             for task in _with_dependents(reversed(self._put_off), wanted)[::-1]:
-                del self._put_off[task]
-                self._reserved.remove(task)
-                self._start(task)
+                self._resume(task)
+
+    def _resume(self, task: Task) -> None:
+        del self._put_off[task]
+        self._reserved.remove(task)
+        self._start(task)
 
     def _start(self, task: Task) -> None:
         if self._running:
             self._wait_for(self._in_use.against(task))
-        if grouping := task.step.grouping:
+        if grouping := task.kind is Kind.CALL and task.step.grouping:
             # A loop cannot run ahead of its own collectives, and a stream holds only so many.
             stream = self._streams[grouping]
             self._wait_for([self._last_trip.get(task.step, task)])
@@ -131,6 +158,7 @@ class Waiting:
                     del self._running[first]
                     self._in_use.remove(first)
                 self._order.append(Wait(call.step.grouping, ended, len(stream)))
+                self._has_waited = True
 
 
 def _with_dependents(tasks: Iterable[Task], wanted: Set[Task]) -> list[Task]:
@@ -147,25 +175,23 @@ class _Hazards:
     """A set of tasks, which can tell those that must keep their order with another."""
 
     def __init__(self) -> None:
-        self._readers: defaultdict[int, dict[Task, None]] = defaultdict(dict)
-        self._writers: defaultdict[int, dict[Task, None]] = defaultdict(dict)
+        # For each value, the tasks that use it, and whether each writes it.
+        self._users: dict[int, dict[Task, bool]] = {}
+        self.values = self._users.keys()
 
     def add(self, task: Task) -> None:
-        for value in task.reads:
-            self._readers[value][task] = None
-        for value in task.writes:
-            self._writers[value][task] = None
+        for value in task.uses:
+            self._users.setdefault(value, {})[task] = value in task.writes
 
     def remove(self, task: Task) -> None:
-        for value in task.reads:
-            self._readers[value].pop(task, None)
-        for value in task.writes:
-            self._writers[value].pop(task, None)
+        for value in task.uses:
+            del (users := self._users[value])[task]
+            if not users:
+                del self._users[value]
 
     def against(self, task: Task) -> list[Task]:
         found: list[Task] = []
-        for value in task.reads + task.writes:
-            found += self._writers.get(value, ())
-        for value in task.writes:
-            found += self._readers.get(value, ())
+        for value in task.uses:
+            if users := self._users.get(value):
+                found += users if value in task.writes else filter(users.get, users)
         return found
