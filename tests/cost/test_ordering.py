@@ -5,7 +5,6 @@ import random
 import pytest
 from pytest import approx
 
-from replicasim import ops
 from replicasim._cost.fusion import STYLES, charges
 from replicasim._cost.simulation import Simulation
 from replicasim._cost.timeline.calls import Calls, Freedom

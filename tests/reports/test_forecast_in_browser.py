@@ -24,7 +24,7 @@ def test_the_timeline_names_its_spans_and_zooms_in_a_small_window(show, pipeline
     page.set_viewport_size({"width": 800, "height": 600})
     page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
     # The first stage makes one forward pass and then another, and waits for a gradient.
-    first, idle = point(page, 0.14, 35), point(page, 0.205, 35)
+    first, idle = point(page, 0.105, 35), point(page, 0.17, 35)
     assert first[0].startswith("matmul and") and first[-1] == "role 0 (replica 0)"
     assert idle[0] == "bubble"
     page.mouse.move(0, 0)

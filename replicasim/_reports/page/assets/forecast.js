@@ -8,7 +8,8 @@ if (data.forecast) {
   // With more roles than this, only the chosen one shows its collectives.
   const opensAll = roles.length <= 4;
   let [from, to, chosen] = [0, ticks, busiest];
-  let [rows, left, width, picture, pressed] = [[], 0, 0, null, null];
+  let [rows, left, width, picture, pressed, spelledOut] = [[], 0, 0, null, null, false];
+  const label = (name) => (spelledOut ? name : name.split(" (")[0]);
 
   function duration(length, step = length / 100) {
     const [value, gap] = [length, step].map((each) => (each / ticks) * seconds);
@@ -22,12 +23,13 @@ if (data.forecast) {
 
   function layOut() {
     const thick = roles.length > 32 ? 7 : roles.length > 8 ? 13 : 22;
+    const tall = roles.length > 1 ? 22 : 36;
     let y = AXIS;
     rows = roles.flatMap(({ compute, streams }, role) => {
       const open = opensAll || role === chosen;
       const name = roles.length > 1 ? `role ${role}` : "compute";
-      const own = [{ role, name, spans: compute, height: open ? 22 : thick, isCompute: true, open }];
-      if (open) own.push(...streams.map(([name, spans]) => ({ role, name, spans, height: 11 })));
+      const own = [{ role, name, spans: compute, height: open ? tall : thick, isCompute: true, open }];
+      if (open) own.push(...streams.map(([name, spans]) => ({ role, name, spans, height: tall / 2 })));
       for (const row of own) [row.y, y] = [y, y + row.height + (thick > 7 || open ? 2 : 1)];
       y += open ? 8 : 0;
       return own;
@@ -68,13 +70,15 @@ if (data.forecast) {
     if (height > 7 || role % 4 === 0) {
       Object.assign(context, { textAlign: "right", fillStyle: open ? colours.text : colours.muted });
       context.font = `${open ? 600 : 400} 11px system-ui, sans-serif`;
-      context.fillText(left > 150 ? name : name.split(" (")[0], left - 8, y + height / 2 + 0.5, left - 10);
+      context.fillText(label(name), left - 8, y + height / 2 + 0.5, left - 10);
     }
   }
 
   function draw() {
     const room = roomFor(canvas);
-    left = room > 900 ? 190 : 96;
+    spelledOut = room > 900;
+    const labels = roles.flatMap(({ streams }) => streams.map(([name]) => label(name).length));
+    left = clamp(6.2 * greatest(labels) + 12, 68, room / 4);
     width = room - left;
     const height = layOut();
     const context = surface(canvas, room, height);
