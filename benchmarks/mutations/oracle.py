@@ -7,8 +7,8 @@ import json
 import sys
 from pathlib import Path
 
-import replicasim as rs
 from benchmarks.mutations import plans
+from replicasim.errors import ProgramError
 
 _FILE = Path(__file__).with_name("verdicts.json")
 CHANGES, HARMLESS, REFUSED = "C", "h", "r"
@@ -18,7 +18,7 @@ def verdict(plan, mutation, expected):
     """Whether the mutation changes the results, is harmless, or does not compile."""
     try:
         found = plans.results(plan, mutation)
-    except rs.ProgramError:
+    except ProgramError:
         return REFUSED
     return CHANGES if plans.differ(found, expected) else HARMLESS
 

@@ -89,11 +89,19 @@ def _numbers(ssa: SsaForm, calls: dict[Step, Hashable]) -> dict[SsaValue, SsaVal
             if step and step.is_copy and value.loops == value.inputs[0].loops:
                 number = numbers[value.inputs[0]]
             else:
-                operands = () if step in calls else map(numbers.get, value.inputs)
-                number = firsts.setdefault((form, *operands), value)
+                operands = () if step in calls else tuple(map(numbers.get, value.inputs))
+                key = frozenset(operands) if _commutes(value) else operands
+                number = firsts.setdefault((form, key), value)
             changed |= numbers.get(value) is not number
             numbers[value] = number
     return numbers
+
+
+def _commutes(value: SsaValue) -> bool:
+    """Whether the two operands can change places and leave the rest of the expression as it is."""
+    if not (value.step and value.step.op.commutes):
+        return False
+    return len({(_form(view), _depth(value, x)) for view, x in value.operands}) == 1
 
 
 def _private(ssa: SsaForm, calls: dict[Step, Hashable]) -> set[SsaValue]:

@@ -1,8 +1,12 @@
 """For each value, the partition of the replicas within which it is provably equal."""
 
-from collections.abc import Callable, Collection
-from functools import cache
+from __future__ import annotations
 
+from collections.abc import Callable, Collection, Mapping
+from copy import copy
+from functools import cache, cached_property
+
+from replicasim._analysis.accumulators import local_accumulators
 from replicasim._analysis.congruence import join_roles
 from replicasim._analysis.partitions import Partition, Partitions
 from replicasim._analysis.ssa import SsaForm, SsaValue
@@ -22,7 +26,7 @@ class Equality:
     """
 
     def __init__(self, program: Program, equal_streams: Collection[str] = ()) -> None:
-        self.ssa = SsaForm(program)
+        self.ssa = SsaForm(program, by_region=True)
         if program.roles:
             join_roles(self.ssa)
         self.partitions = partitions = Partitions(program.replicas)
@@ -37,8 +41,35 @@ class Equality:
             for value in self.ssa.all
             if value.step and value.step.op.over
         }
-        self._known = {value: self.at_best(value) for value in self.ssa.all}
+        self._assumed: dict[SsaValue, Partition] = {}
         self._settle()
+
+    def assuming(self, assumed: Mapping[SsaValue, Partition]) -> Equality:
+        """What would hold if these values were equal within these sets."""
+        if not assumed:
+            return self
+        other = copy(self)
+        other._assumed = {**self._assumed, **assumed}
+        other._settle()
+        return other
+
+    def with_promises_kept(self) -> Equality:
+        """What would hold if no variable had drifted apart in an earlier run."""
+        broken = (
+            s for s in self.promising if not self.holds(self.ssa.fetched[s.name], self.promise(s))
+        )
+        starts = self.ssa.between_runs
+        return self.assuming({v: self.promise(slot) for slot in broken for v in starts[slot.name]})
+
+    @cached_property
+    def promising(self) -> list[VariableSlot]:
+        """The variables that must stay equal within their groups."""
+        exempt = local_accumulators(self.ssa.program)
+        return [
+            slot
+            for slot in self.ssa.program.variables
+            if not slot.all_replicas and slot.name not in exempt and slot.name in self.ssa.fetched
+        ]
 
     def __getitem__(self, value: SsaValue) -> Partition:
         return self._known[value]
@@ -81,12 +112,12 @@ class Equality:
 
     def _settle(self) -> None:
         # Partitions only get finer, and can do so just a few times, so each edge is seldom taken.
-        known = self._known
+        known = self._known = {v: self.at_best(v) for v in self.ssa.all} | self._assumed
         pending = [v for v in known if known[v] is not self.partitions.everywhere]
         while pending:
             value = pending.pop()
             for user in value.users:
                 finer = known[user] & self.passed_on(user, known[value])
-                if finer is not known[user]:
+                if finer is not known[user] and user not in self._assumed:
                     known[user] = finer
                     pending.append(user)

@@ -10,18 +10,17 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cache
-from typing import TypeVar, cast
+from typing import cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from replicasim._analysis.ssa import SsaForm, SsaValue
+from replicasim._analysis.ssa import SsaForm, SsaValue, reached
 from replicasim._ir.replica import Replica
 from replicasim._program.program import Branch, Program, Step, walk
 from replicasim._program.storage import Buffer, View
 from replicasim._support.arrays import Array, Shape
 
-T = TypeVar("T")
 # For each replica, the side that it takes, or None if only a run can tell.
 Sides = tuple[bool | None, ...]
 
@@ -43,7 +42,7 @@ def decided_branches(program: Program) -> dict[Step, Sides]:
     needed = _steps_behind(branches, steps)
     relevant = program.with_steps(lambda step: step if step.blocks or step in needed else None)
     ssa = SsaForm(replace(relevant, variables=()))
-    indexed = _reached([v for v in ssa.all if v.step and _is_index(v.step)], lambda v: v.users)
+    indexed = reached([v for v in ssa.all if v.step and _is_index(v.step)], lambda v: v.users)
     varying = _varying(ssa)
     conditions = {
         branch: condition
@@ -52,7 +51,7 @@ def decided_branches(program: Program) -> dict[Step, Sides]:
         )
         if (condition := ssa.conditions.get(copy)) in indexed and condition not in varying
     }
-    wanted = _reached(conditions.values(), lambda v: (x for x in v.inputs if x not in varying))
+    wanted = reached(conditions.values(), lambda v: (x for x in v.inputs if x not in varying))
     values = _Values(program.replicas, [v for v in ssa.all if v in wanted])
     return {
         branch: tuple(map(_side_of(branch), values.of(condition)))
@@ -79,18 +78,7 @@ def _steps_behind(branches: Sequence[Step], steps: Sequence[Step]) -> set[Step]:
         inputs = step.inputs if _is_pure(step) else ()
         return [writer for view in inputs for writer in writers.pop(view.buffer, ())]
 
-    return _reached(branches, earlier)
-
-
-def _reached(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> set[T]:
-    pending = list(starts)
-    reached = set(pending)
-    while pending:
-        for item in following(pending.pop()):
-            if item not in reached:
-                reached.add(item)
-                pending.append(item)
-    return reached
+    return reached(branches, earlier)
 
 
 def _varying(ssa: SsaForm) -> set[SsaValue]:
@@ -102,7 +90,7 @@ def _varying(ssa: SsaForm) -> set[SsaValue]:
         seen.add(value)
         return [user for user in value.users if not user.branch or seen >= {*user.inputs[:2]}]
 
-    return _reached(starts, following)
+    return reached(starts, following)
 
 
 def _side_of(branch: Step) -> Callable[[_Held], bool | None]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from replicasim._analysis import element_order
 from replicasim._analysis.element_order import Loss, Order, combined, either, meet
+from replicasim._analysis.linearity import routes_of
 from replicasim._analysis.ssa import SsaForm, SsaValue
 from replicasim._ir.routes import Route
 from replicasim._program.program import Step
@@ -56,9 +57,7 @@ class OrderFlow:
         assert step and out
         orders = [self.read(*pair, step) for pair in zip(value.reads, value.inputs, strict=False)]
         if any(orders):
-            values = [view.buffer.data if view.is_whole else None for view in step.inputs]
-            routes = step.op.routes(out.spec, [view.spec for view in step.inputs], values)
-            found = zip(value.reads, orders, routes[len(routes) - len(orders) :], strict=True)
+            found = zip(value.reads, orders, routes_of(value), strict=True)
             yield from (operand for operand in found if operand[1] or operand[2].filled)
 
     def computed(self, value: SsaValue) -> Order:

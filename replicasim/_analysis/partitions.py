@@ -23,7 +23,7 @@ class Partition:
     labels: tuple[int, ...]
     _family: Partitions = field(repr=False)
     _meets: dict[Partition, Partition] = field(default_factory=dict, repr=False)
-
+    _least: dict[frozenset[int] | None, list[int]] = field(default_factory=dict, repr=False)
     _restricted: dict[tuple[frozenset[int], bool], Partition] = field(
         default_factory=dict, repr=False
     )
@@ -45,6 +45,28 @@ class Partition:
     def by_position(self) -> list[tuple[int, ...]]:
         """The first members of these sets, then the second, and so on. They are of one size."""
         return list(zip(*self.sets, strict=True))
+
+    @cached_property
+    def grouping(self) -> Grouping | None:
+        """The grouping with these sets, if they are of one size."""
+        if len(set(map(len, self.sets))) > 1:
+            return None
+        return Grouping.from_assignment(len(self.labels), self.labels)
+
+    def overlaps(self, other: Partition) -> bool:
+        """Whether any two replicas are together in both."""
+        return self & other is not self._family.nowhere
+
+    def across(self, equal: Partition) -> Partition:
+        """The groups over which to reduce what is `equal`, to make it equal within these sets."""
+        return self & (self & equal).positions
+
+    def least_set(self, members: frozenset[int] | None) -> list[int]:
+        """The smallest set that the `members` form."""
+        if members not in self._least:
+            sets = (s for s in self.among(members).sets if members is None or s[0] in members)
+            self._least[members] = min(sets, key=len)
+        return self._least[members]
 
     def __and__(self, other: Partition) -> Partition:
         """Replicas that are together in both."""

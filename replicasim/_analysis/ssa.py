@@ -8,18 +8,23 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Hashable, Iterable, MutableMapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, MutableMapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
+from replicasim._analysis.regions import Region
 from replicasim._program.program import Block, Program, Step, VariableSlot, walk
 from replicasim._program.storage import Buffer, Lifetime, View
 
 # A buffer; an entry of a remote buffer, or None for its other entries; or a stream's position.
 Cell = Buffer | tuple[Buffer, int | None] | str
 State = MutableMapping[Cell, "SsaValue"]
+T = TypeVar("T")
 
 # A transfer at a computed offset touches every entry. Past this many touches, entries are lumped.
 _MOST_ENTRY_TOUCHES = 100_000
+# A read looks back through this many writes to parts of its buffer.
+_MOST_PATCHES = 256
 
 
 @dataclass(eq=False, slots=True)
@@ -50,6 +55,16 @@ class SsaValue:
     # It is a join of what its members bring to another role, and says nothing of other replicas.
     restricts: bool = False
 
+    @property
+    def operands(self) -> Iterator[tuple[View, SsaValue]]:
+        """The views that a step reads, each with its value."""
+        return zip(self.reads, self.inputs, strict=False)
+
+    @property
+    def sides(self) -> list[SsaValue]:
+        """The values that a join takes its elements from."""
+        return self.inputs[:-1] if self.branch else self.inputs
+
     def add_input(self, source: SsaValue) -> None:
         if source is not self:
             self.inputs.append(source)
@@ -57,8 +72,10 @@ class SsaValue:
 
 
 class SsaForm:
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    """With `by_region`, a read leaves out whatever the latest writes to those elements replaced."""
+
+    def __init__(self, program: Program, by_region: bool = False) -> None:
+        self.program, self._by_region = program, by_region
         # In program order: only a join comes before any of its inputs.
         self.all: list[SsaValue] = []
         self.conditions: dict[Step, SsaValue] = {}
@@ -70,6 +87,8 @@ class SsaForm:
 
         # What the host reads of each variable: from each role that holds it, and in all.
         self.fetched_by_role: defaultdict[str, list[SsaValue]] = defaultdict(list)
+        # What each variable holds when a run starts, in each role.
+        self.between_runs: defaultdict[str, list[SsaValue]] = defaultdict(list)
         for part in program.by_role():
             self._members = frozenset(part.members) if program.roles else None
             self._add_role(part)
@@ -89,15 +108,17 @@ class SsaForm:
         before_push = {cell: self._new(values, kind="pushed") for cell, values in lasting.items()}
         pushed = self._block(program.push, {**streams, **before_push})
         idle: State = {cell: self._new([pushed[cell]]) for cell in lasting}
-        ran = self._block(program.run, {**streams, **idle})
+        started: State = {cell: self._new([idle[cell]], kind="run") for cell in lasting}
+        ran = self._block(program.run, {**streams, **started})
         fetched = self._block(program.fetch, {**streams, **idle})
         for cell in lasting:
-            idle[cell].kind = "idle", ran[cell] is idle[cell]
+            idle[cell].kind = "idle", ran[cell] is started[cell]
             idle[cell].add_input(ran[cell])
             idle[cell].add_input(fetched[cell])
             before_push[cell].add_input(idle[cell])
         for slot in program.variables:
             self.fetched_by_role[slot.name].append(self._read(slot.view, fetched))
+            self.between_runs[slot.name] += (started[cell] for cell in self._cells(slot.view))
 
     def _new(
         self,
@@ -145,11 +166,30 @@ class SsaForm:
                 constant.members, constant.loops = None, ()
             return self._constants[buffer]
         if buffer not in self._entries:
-            return state.get(buffer, self.blank)
+            value = state.get(buffer, self.blank)
+            return self._region(view, value) if value.patches and self._by_region else value
         values = [state[cell] for cell in self._cells(view)]
         if len(values) == 1:
             return values[0]
         return self._new(values, kind=tuple(self._entries[buffer]))
+
+    def _region(self, view: View, latest: SsaValue) -> SsaValue:
+        """The value of a buffer that was written in parts, as far as one view can see."""
+        unwritten, value = Region(view.window), latest
+        patches, passed = [], 0
+        while value.patches and unwritten and passed < _MOST_PATCHES:
+            patch, value = value.inputs
+            assert patch.view
+            passed += 1
+            if unwritten.remove(patch.view.window):
+                patches.append(patch)
+        if unwritten and len(patches) == passed:
+            return latest
+        value = value if unwritten else self.blank
+        for patch in reversed(patches):
+            value = self._new([patch, value])
+            value.patches = True
+        return value
 
     def _write(self, view: View, value: SsaValue, state: State) -> None:
         buffer = view.buffer
@@ -218,6 +258,17 @@ class SsaForm:
             for view in step.outputs:
                 cells += self._cells(view)
         return dict.fromkeys(cells)
+
+
+def reached(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> set[T]:
+    pending = list(starts)
+    reached = set(pending)
+    while pending:
+        for item in following(pending.pop()):
+            if item not in reached:
+                reached.add(item)
+                pending.append(item)
+    return reached
 
 
 def _entry_of(view: View) -> int | None:

@@ -16,6 +16,7 @@ from replicasim._ir.cost import Cost, copy, sweep
 from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.routes import Route, aligned, unaligned
 from replicasim._ir.spec import TensorSpec
+from replicasim._ir.terms import Numbers, Term, linear_in
 from replicasim._ir.traffic import Share, Traffic
 from replicasim._support.arrays import Array, Call, Shape
 from replicasim._tiles import Target, TileMapping
@@ -71,6 +72,8 @@ class Op:
     # The inputs whose gradient is zero, or is dropped on purpose. Autodiff warns of any other
     # float input that `grad` leaves without one.
     zero_gradient_inputs: ClassVar[tuple[int, ...]] = ()
+    # Its result is the same bits if its two inputs change places.
+    commutes: ClassVar[bool] = False
     # It gives each member of a group its own part of one tensor.
     cuts: ClassVar[bool] = False
     activity: ClassVar[Activity] = Activity.COMPUTE
@@ -183,6 +186,21 @@ class Op:
             for x in inputs
         ]
 
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        """The terms that add up to a result; none if it is not linear, or does not say.
+
+        An op that only moves data is linear in that data, and not in indices or masks.
+        """
+        if not (self.moves_data and inputs):
+            return []
+        floats = [index for index, x in enumerate(inputs) if x.dtype.is_floating_point]
+        return linear_in(*floats or [0])
+
+    @property
+    def mask_seed(self) -> int | None:
+        """The input that seeds it, if it masks each element of its first input at random."""
+        return None
+
     @property
     def keeps_positions(self) -> bool:
         """Whether each element of a result is made where the inputs' matching elements are."""
@@ -219,6 +237,21 @@ class Op:
         Which replicas end up equal follows from it. By default, its own part of its own input.
         """
         return Share((position,), position)
+
+    @property
+    def cut_axis(self) -> int | None:
+        """The axis, if each member of its group is left with one piece of it."""
+        return None
+
+    @property
+    def gathered_axis(self) -> int | None:
+        """The axis, if it lays the members' pieces end to end along one that they have."""
+        return None
+
+    @property
+    def gradient_of(self) -> str | None:
+        """The op that the user wrote, if autodiff made this one, which users can write too."""
+        return None
 
     @property
     def traffic(self) -> Traffic | None:

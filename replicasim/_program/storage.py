@@ -125,6 +125,11 @@ class View:
     def renamed(self, name: str, spec: TensorSpec) -> View:
         return View(self.buffer, self.window, name, spec, self.path)
 
+    @property
+    def covers_buffer(self) -> bool:
+        """Whether it is all of its buffer, in any order."""
+        return math.prod(self.window.shape) == self.buffer.spec.nelms
+
     def reshape(self, shape: Shape, /) -> View:
         window = self.window.reshape(shape)
         assert window is not None

@@ -202,3 +202,17 @@ def test_a_variable_that_check_passes_stays_equal_on_real_ranks():
                 outcomes["parted"] += 1
             outcomes["clean"] += not suspects
     assert min(outcomes["parted"], outcomes["clean"]) >= SEEDS // 6
+
+
+@pytest.mark.parametrize(("combine", "expected"), [(ops.add, []), (ops.mul, []), (ops.sub, ["w"])])
+def test_roles_may_write_the_operands_in_either_order(combine, expected):
+    ir = rs.Ir(2)
+    with ir.main_graph:
+        w, g = weight(), replicated_all_reduce(load())
+        sides = [
+            ir.create_graph(f, w, g)
+            for f in (lambda a, b: combine(a, b), lambda a, b: combine(b, a))
+        ]
+        (new,) = ops.conditional(ops.equal(ops.replica_index(), 0), *sides, [w, g], [w, g])
+        ops.var_updates.copy_var_update_(w, new)
+    assert flagged(ir) == expected

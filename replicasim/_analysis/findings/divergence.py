@@ -3,14 +3,21 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from replicasim._analysis.accumulators import local_accumulators
 from replicasim._analysis.equality import Equality
+from replicasim._analysis.findings.advice import explanation
 from replicasim._analysis.findings.finding import Finding, finding
-from replicasim._analysis.findings.provenance import Provenance, provenances
-from replicasim._analysis.findings.wording import described, group_argument, some_replicas
+from replicasim._analysis.findings.provenance import Provenance, last_stretch, provenances
+from replicasim._analysis.findings.statistics import LocalStatistic
+from replicasim._analysis.findings.wording import (
+    described,
+    group_argument,
+    groups_named,
+    some_replicas,
+)
+from replicasim._analysis.forms import Forms
 from replicasim._analysis.partitions import Partition
 from replicasim._analysis.ssa import SsaValue
-from replicasim._program.program import VariableSlot, walk
+from replicasim._program.program import Step, VariableSlot, walk
 from replicasim._support.source import Source
 
 
@@ -27,21 +34,36 @@ class _Fault:
     alternative: str | None = None
 
 
-def divergences(equality: Equality) -> Iterator[Finding]:
-    """The faults that have causes of their own, then those that follow from one of them."""
-    search = _Search(equality)
-    faults = [*search.variables(), *search.slices(), *search.branches()]
-    causes = _causes(faults, search.origins)
-    for fault in sorted(faults, key=lambda fault: causes[fault] is not fault):
-        cause = causes[fault]
-        if cause is fault:
-            lines = list(_explanation(fault, search))
-        else:
-            lines = [
-                f"This follows from the difference that reaches '{cause.tensor}' ({cause.source}). "
-                "Fix that first."
-            ]
-        yield finding(fault.code, fault.tensor, fault.source, fault.headline, *lines)
+def divergences(
+    actual: Equality, forms: Forms, statistics: list[LocalStatistic]
+) -> Iterator[Finding]:
+    """The faults that have causes of their own, then those that follow from one of them.
+
+    Causes are sought with `forms`, in which every variable starts a run as it should, and with the
+    local statistics taken as reduced. A difference that is gone then is only a consequence.
+    """
+    factors = [factor for statistic in statistics for factor in statistic.factors]
+    search = _Search(forms.equality.assuming(dict.fromkeys(factors, actual.partitions.everywhere)))
+    causes = _causes(faults := search.faults(), search.origins)
+    roots = [search.report(fault, forms) for fault in faults if causes[fault] is fault]
+    # The norm of a gradient that is never reduced is local for that reason alone.
+    roots += [s.finding for s in statistics if s.is_of_shard or not faults]
+    yield from roots
+    for fault, cause in causes.items():
+        if cause is not fault:
+            yield _consequence(fault, cause.tensor, cause.source)
+    if search.equality is not actual:
+        known, later = {(fault.code, fault.tensor) for fault in faults}, _Search(actual)
+        for fault in later.faults():
+            if not roots:
+                yield later.report(fault, forms)
+            elif (fault.code, fault.tensor) not in known:
+                yield _consequence(fault, roots[0].tensor, Source(roots[0].file, roots[0].line))
+
+
+def _consequence(fault: _Fault, tensor: str, source: Source) -> Finding:
+    cause = f"This follows from the difference that reaches '{tensor}' ({source}). Fix that first."
+    return finding(fault.code, fault.tensor, fault.source, fault.headline, cause)
 
 
 class _Search:
@@ -49,6 +71,18 @@ class _Search:
         self.equality, self.ssa = equality, equality.ssa
         self.origins: dict[Partition, dict[SsaValue, Provenance]] = {}
         self._splits: dict[tuple[Partition, Partition], str] = {}
+
+    def faults(self) -> list[_Fault]:
+        return [*self.variables(), *self.slices(), *self.branches()]
+
+    def report(self, fault: _Fault, forms: Forms) -> Finding:
+        lacking = self._lacking(fault.provenance, fault.wanted)
+        start, advice = self.start_of(fault), (fault.remedy, fault.alternative)
+        lines = explanation(forms, fault.provenance, start, lacking, *advice)
+        return finding(fault.code, fault.tensor, fault.source, fault.headline, *lines)
+
+    def _lacking(self, provenance: Provenance, wanted: Partition) -> Partition:
+        return wanted.across(self.equality[provenance.value])
 
     def _provenance(self, value: SsaValue, wanted: Partition) -> Provenance | None:
         if self.equality.holds(value, wanted):
@@ -76,14 +110,11 @@ class _Search:
         return self._splits[key]
 
     def variables(self) -> Iterator[_Fault]:
-        exempt = local_accumulators(self.ssa.program)
-        for slot in self.ssa.program.variables:
-            if slot.all_replicas or slot.name in exempt or slot.name not in self.ssa.fetched:
-                continue
+        for slot in self.equality.promising:
             wanted = self.equality.promise(slot)
             if provenance := self._provenance(self.ssa.fetched[slot.name], wanted):
                 what = "a shard of variable" if slot.reorder else "variable"
-                group = ", group=..." if slot.reorder else group_argument(slot.grouping)
+                lacking = self._lacking(provenance, wanted)
                 yield _Fault(
                     "diverging-variable",
                     slot.name,
@@ -92,8 +123,9 @@ class _Search:
                     wanted,
                     f"{what} '{slot.name}' should be equal on {self._where(provenance, wanted)}, "
                     "but its update may differ between them.",
-                    "Reduce the gradient first: "
-                    f'ops.collectives.replicated_all_reduce(grad, "mean"{group}).',
+                    f"Reduce the gradient over {groups_named(lacking)} first: ops.collectives."
+                    f"replicated_all_reduce(grad, op{group_argument(lacking.grouping)}). The right "
+                    "op depends on how the loss is scaled: `replicasim compare` confirms it.",
                     "If the variable is meant to differ, give it a replica_grouping, or "
                     'retrieval_mode="all_replicas".',
                 )
@@ -109,10 +141,7 @@ class _Search:
                         step.source,
                         provenance,
                         wanted,
-                        f"{step.op.label} cuts up '{name}', which may differ between "
-                        f"{self._where(provenance, wanted)}, so the parts do not make one tensor.",
-                        "All-reduce it first, or reduce and cut it in one step with "
-                        "ops.collectives.replicated_reduce_scatter.",
+                        *_of_slice(step, self._where(provenance, wanted)),
                     )
 
     def branches(self) -> Iterator[_Fault]:
@@ -137,6 +166,23 @@ class _Search:
                     break
 
 
+def _of_slice(step: Step, where: str) -> tuple[str, str]:
+    """What is wrong with a slice of values that differ, and the remedy."""
+    assert step.op.over
+    if written := step.op.gradient_of:
+        return (
+            f"the gradient of {written} keeps only each member's own slice, but the members' "
+            f"gradients may differ between {where}, so the rest is lost.",
+            f'Sum them over {described(step.op.over)}: give {written} gradient="reduce_scatter".',
+        )
+    return (
+        f"{step.op.label} cuts up '{step.inputs[0].name}', which may differ between {where}, "
+        "so the parts do not make one tensor.",
+        f"All-reduce it over {described(step.op.over)} first, or reduce and cut it in one step "
+        "with ops.collectives.replicated_reduce_scatter.",
+    )
+
+
 def _first_write(provenance: Provenance, slot: VariableSlot) -> Source:
     """The line at which the difference enters a variable."""
     source = slot.source
@@ -153,24 +199,13 @@ def _first_write(provenance: Provenance, slot: VariableSlot) -> Source:
     return source
 
 
-def _last_stretch(provenance: Provenance) -> Iterator[Provenance]:
-    """From the end back to the gradient, through the optimiser's elementwise arithmetic."""
-    here: Provenance | None = provenance
-    while here:
-        yield here
-        step = here.value.step
-        if step and not (step.op.elementwise or step.op.over or step.op.remote_buffer):
-            return
-        here = here.before
-
-
 def _causes(
     faults: list[_Fault], origins: dict[Partition, dict[SsaValue, Provenance]]
 ) -> dict[_Fault, _Fault]:
     """For each fault, the one to fix first: that whose gradient its own difference comes from."""
     owners: dict[SsaValue, _Fault] = {}
     for fault in sorted(faults, key=lambda fault: fault.provenance.length):
-        for provenance in _last_stretch(fault.provenance):
+        for provenance in last_stretch(fault.provenance):
             if provenance.value in owners:
                 break
             owners[provenance.value] = fault
@@ -182,88 +217,3 @@ def _causes(
                 earliest[provenance] = owner
     blamed = {fault: earliest[fault.provenance] for fault in faults}
     return {fault: cause if blamed[cause] is cause else fault for fault, cause in blamed.items()}
-
-
-def _explanation(fault: _Fault, search: _Search) -> Iterator[str]:
-    start = search.start_of(fault)
-    survived = fault.provenance.survived.step if fault.provenance.survived else None
-    if not (start.step or start.variable):
-        yield from _between_roles(start)
-        return
-    origin, cure = _origin(start, search.equality)
-    if survived and survived.op.over:
-        yield (
-            f"The difference starts at {origin}, and {survived.op.label} ({survived.source}) over "
-            f"{described(survived.op.over)} does not remove it."
-        )
-    else:
-        yield f"The difference starts at {origin} and no all-reduce removes it."
-
-    stretch = list(_last_stretch(fault.provenance))
-    branch = next((link.value.branch for link in stretch if link.enters_by_condition), None)
-    on_stretch = any(provenance.value.step is survived for provenance in stretch)
-    if branch:
-        yield (
-            f"It decides the branch at {branch.source}. Make the condition equal first: "
-            'ops.collectives.replicated_all_reduce(condition, "or").'
-        )
-    elif survived and on_stretch and start.variable:
-        yield f"All-reduce the partial results that are computed from '{start.variable.name}'."
-    elif survived and on_stretch and survived.op.all_reduces:
-        yield f"Give the reduction at {survived.source} groups that hold those replicas together."
-    elif survived and on_stretch:
-        yield (
-            "All-reduce the scattered parts between the groups, or scatter over all the replicas. "
-            "Then all-gather them, unless a shard is wanted."
-        )
-    elif cure and _is_setting(start) and stretch[-1].value is start:
-        cure += " If not, all-reduce it."
-    else:
-        yield fault.remedy
-    if advice := cure or fault.alternative:
-        yield advice
-
-
-def _between_roles(meeting: SsaValue) -> Iterator[str]:
-    ways = (
-        f"{_last_line(part)} on {some_replicas(sorted(part.members or ()))}"
-        for part in meeting.inputs[:2]
-    )
-    yield f"Roles come by it in different ways: it is {', and '.join(ways)}."
-    yield "All-reduce what they compute it from, then apply the same ops to the result in each."
-
-
-def _last_line(value: SsaValue) -> str:
-    pending, seen = [value], {value}
-    for value in pending:
-        if value.step:
-            return f"computed at {value.step.source}"
-        pending += (earlier := [x for x in value.inputs if x not in seen])
-        seen.update(earlier)
-    return "left as it is"
-
-
-def _is_setting(start: SsaValue) -> bool:
-    """Whether it is one float, such as a learning rate, which it would be odd to reduce."""
-    view = start.view
-    return view is not None and view.spec.nelms == 1 and view.spec.dtype.is_floating_point
-
-
-def _origin(start: SsaValue, equality: Equality) -> tuple[str, str | None]:
-    """Where a difference starts, and what would remove it there, if anything."""
-    if slot := start.variable:
-        return f"variable '{slot.name}' ({slot.source})", None
-    assert start.step
-    op = start.step.op
-    if op.stream_read:
-        stream = next(s for s in equality.ssa.program.inputs if s.name == op.stream_read)
-        return f"stream '{stream.name}' ({stream.source})", (
-            f"If '{stream.name}' brings these replicas the same data, say so: "
-            f"h2d_stream(..., equal_within=grouping), or check --equal-stream {stream.name}."
-        )
-    place = f"{op.label} ({start.step.source})"
-    if not op.deterministic:
-        return place, "If equal inputs give that op equal results, declare it deterministic."
-    if op.traffic and op.over and op.over.count > 1:
-        return place, None
-    return place, "That op gives each member its own part; an all-gather puts the parts together."

@@ -1,10 +1,16 @@
 """What a check reports."""
 
+import linecache
+import re
 from dataclasses import dataclass
 
 from replicasim._support.source import Source
 
-NOTES = frozenset({"redundant-collective"})
+NOTES = frozenset(
+    {"redundant-collective", "possibly-counted-copies", "possibly-reduced-pieces", "partial-sum"}
+)
+
+_SILENCER = re.compile(r"#\s*replicasim:\s*ignore\b\s*(?:\[(?P<codes>[^]]*)(?:]|$))?")
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,7 @@ class Finding:
 
     @property
     def is_fault(self) -> bool:
-        """False for a note, which is about cost and not about results."""
+        """False for a note, which is about cost or is only a suspicion."""
         return self.code not in NOTES
 
     def __str__(self) -> str:
@@ -31,3 +37,12 @@ class Finding:
 
 def finding(code: str, tensor: str, source: Source, *lines: str) -> Finding:
     return Finding(code, tensor, source.file, source.line, "\n".join(lines))
+
+
+def is_silenced(item: Finding) -> bool:
+    """Whether its line has the comment `# replicasim: ignore`, with its code or with none."""
+    linecache.checkcache(item.file)
+    match = _SILENCER.search(linecache.getline(item.file, item.line))
+    if match is None:
+        return False
+    return match["codes"] is None or item.code in re.findall(r"[\w-]+", match["codes"])

@@ -12,7 +12,7 @@ from enum import Enum
 import numpy as np
 
 from replicasim._analysis.findings.finding import Finding, finding
-from replicasim._analysis.findings.probe import probe
+from replicasim._analysis.probe import probe
 from replicasim._analysis.ssa import SsaForm, SsaValue
 from replicasim._program.program import Step
 from replicasim._program.storage import View
@@ -47,10 +47,18 @@ def _spread(parts: Iterable[Padded]) -> dict[SsaValue, Padded]:
         value = queue.popleft()
         part = reached[value]
         for user in value.users:
-            if user not in reached and _keeps_places(user, value, part[1]):
-                reached[user] = part
+            if user not in reached and (length := _length_in(user, value, part[1])):
+                reached[user] = part[0], length
                 queue.append(user)
     return reached
+
+
+def _length_in(user: SsaValue, source: SsaValue, length: int) -> int:
+    """The elements of a user that holds all of a padded value; 0 if it does not."""
+    if user.step and user.view and user.step.op.joins_along is not None:
+        is_whole = any(x is source and view.spec.nelms == length for view, x in user.operands)
+        return user.view.spec.nelms * is_whole
+    return length * _keeps_places(user, source, length)
 
 
 def _keeps_places(user: SsaValue, source: SsaValue, length: int) -> bool:
@@ -94,11 +102,7 @@ def _reduces(value: SsaValue, padded: dict[SsaValue, Padded]) -> bool:
     op = value.step.op
     if op.elementwise or op.moves_data or op.over:
         return False
-    return any(_covers(view, given, padded) for view, given in _operands(value))
-
-
-def _operands(value: SsaValue) -> Iterator[tuple[View, SsaValue]]:
-    return zip(value.reads, value.inputs, strict=False)
+    return any(_covers(view, given, padded) for view, given in value.operands)
 
 
 def _covers(view: View, given: SsaValue, padded: dict[SsaValue, Padded]) -> bool:
@@ -127,16 +131,18 @@ class _Padding:
         if value.variable:
             return 0 if value.variable.reorder else _Fill.VARIES
         if view is None:
-            sides = value.inputs[:-1] if value.branch else value.inputs
-            fills = {self._fills[side] for side in sides if side in self._fills} or {0}
+            fills = {self._fills[side] for side in value.sides if side in self._fills} or {0}
             return fills.pop() if len(fills) == 1 else _Fill.VARIES
         if step is None:
             data = view.buffer.data
             return _fill_of(data) if data is not None and data.size == 1 else _Fill.VARIES
 
-        given = tuple(self._fills[source] for _, source in _operands(value))
+        given = tuple(self._fills[source] for _, source in value.operands)
         if step.op.cuts_shard:
             return 0
+        if step.op.joins_along is not None:
+            fills = {self._fills[part] for part in value.inputs if part in self._padded}
+            return fills.pop() if len(fills) == 1 else _Fill.VARIES
         if step.op.over and step.op.keeps_positions:
             return 0 if given == (0,) else _Fill.VARIES
         if step.is_copy or step.op.remote_buffer:
@@ -162,7 +168,7 @@ class _Padding:
         assert reduction.step and reduction.view
         for sample in _SAMPLES:
             bare, whole = [], []
-            for view, given in _operands(reduction):
+            for view, given in reduction.operands:
                 bare.append(self._elements(view, given, sample, _SAMPLE_DEPTH))
                 last = [_example(self._fills[given], view, 0)] if bare[-1].size > 1 else []
                 whole.append(np.concatenate([bare[-1], *last]))
@@ -179,14 +185,14 @@ class _Padding:
             return _example(self._fills[value], view, 0)
         step = value.step
         if depth and step and value.view and step.op.elementwise and value in self._padded:
-            inputs = [self._elements(v, given, sample, depth - 1) for v, given in _operands(value)]
+            inputs = [self._elements(v, given, sample, depth - 1) for v, given in value.operands]
             if (result := probe(step, inputs, value.view, sample.size)) is not None:
                 return result
         kind = view.spec.dtype.as_numpy().kind
         return sample > 0 if kind == "b" else abs(sample) if kind == "u" else sample
 
     def report(self, reduction: SsaValue, step: Step) -> Finding:
-        view, given = next(pair for pair in _operands(reduction) if _covers(*pair, self._padded))
+        view, given = next(pair for pair in reduction.operands if _covers(*pair, self._padded))
         fill, first = self._fills[given], self._padded[given][0]
         cut = first.step.source if first.step else first.variable.source if first.variable else ""
         if fill == 0:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from replicasim._analysis.equality import Equality
@@ -60,3 +61,14 @@ def provenances(equality: Equality, wanted: Partition) -> dict[SsaValue, Provena
                     unreached.remove(user)
                     queue.append(provenance.extended(user))
     return origins
+
+
+def last_stretch(provenance: Provenance) -> Iterator[Provenance]:
+    """From the end back to the gradient, through the optimiser's elementwise arithmetic."""
+    here: Provenance | None = provenance
+    while here:
+        yield here
+        step = here.value.step
+        if step and not (step.op.elementwise or step.op.over or step.op.remote_buffer):
+            return
+        here = here.before

@@ -16,6 +16,7 @@ from replicasim._ir.op import bind_copy
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
+from replicasim._ir.terms import PRODUCT, Numbers, Term, linear_in
 from replicasim._ir.variables import as_tensor
 from replicasim._support.arrays import Array, Call
 from replicasim.errors import ProgramError
@@ -27,6 +28,7 @@ Pair = tuple[Tensor, Tensor | None]
 
 class Add(Elementwise):
     ufunc = np.add
+    commutes = True
 
     def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
         is_bias = inputs[0].rank > inputs[1].rank == 1
@@ -34,6 +36,9 @@ class Add(Elementwise):
 
     def grad(self, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
         return sum_to(g, a.shape), sum_to(g, b.shape)
+
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return linear_in(0, 1)
 
 
 class AddInPlace(Add):
@@ -53,12 +58,19 @@ class Sub(Numeric):
     def grad(self, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
         return sum_to(g, a.shape), -sum_to(g, b.shape)
 
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return [Term((0,)), Term((1,), scale=-1)]
+
 
 class Mul(Elementwise):
     ufunc = np.multiply
+    commutes = True
 
     def grad(self, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
         return sum_to(g * b, a.shape), sum_to(g * a, b.shape)
+
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return PRODUCT
 
 
 def bind_divide(replica: Replica, out: Array, a: Array, b: Array) -> Iterable[Call]:
@@ -80,6 +92,9 @@ class Div(Numeric):
     def grad(self, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
         share = g / b
         return sum_to(share, a.shape), -sum_to(share * y, b.shape)
+
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return [Term((0,), (1,))]
 
 
 class Fmod(Real):
@@ -108,6 +123,9 @@ class Pow(Numeric):
             return sum_to(g * slope, x.shape), None
         growth = y * ops.log(ops.where(ops.equal(x, zero), one, x))
         return sum_to(g * slope, x.shape), sum_to(g * growth, e.shape)
+
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return [Term((), (0,))] if (numbers[1] or 0) < 0 else []
 
 
 def _power(out: Array, x: Array, e: Array) -> None:
@@ -178,6 +196,9 @@ class AddN(Elementwise):
 
     def grad(self, g: Tensor, y: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
         return [sum_to(g, x.shape) for x in inputs]
+
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return linear_in(*range(len(inputs)))
 
 
 def add(lhs: Tensor, rhs: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.routes import Route, aligned
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
+from replicasim._ir.terms import Numbers, Term, linear_in
 from replicasim._kernels.blocked import BLOCK
 from replicasim._kernels.rows import bind_row_sums
 from replicasim._support.arrays import Array, Call, Shape
@@ -139,6 +140,9 @@ class SumTo(Op):
     ) -> Sequence[Route]:
         summed = [axis for axis, extent in enumerate(self.shape) if extent == 1]
         return [aligned(out, inputs[0], summed, "reduced")]
+
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return linear_in(0)
 
 
 def broadcast_to(t: Tensor, shape: Shape) -> Tensor:

@@ -9,6 +9,7 @@ from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
+from replicasim._ir.terms import Term
 from replicasim._kernels.blocked import blocks, into
 from replicasim._support.arrays import Array, Call, from_torch, kind_of
 from replicasim.errors import ProgramError
@@ -69,6 +70,13 @@ class Factored(Op):
             if arrays[-1] is not factor:
                 yield bind_copy(arrays[-1], factor)
         return arrays
+
+    def scaled(self, index: int, factor: int, inputs: Sequence[TensorSpec]) -> Term:
+        """The term that is one of the inputs times one of the factors."""
+        number = self.factors[factor]
+        if number is not None:
+            return Term((index,), scale=number)
+        return Term((index, len(inputs) - self.factors[factor:].count(None)))
 
 
 def bind_scaled_add(

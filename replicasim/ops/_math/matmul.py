@@ -13,6 +13,7 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.routes import Route
 from replicasim._ir.spec import TensorSpec, as_dtype
 from replicasim._ir.tensor import Tensor
+from replicasim._ir.terms import PRODUCT, Numbers, Term
 from replicasim._kernels.rows import bind_product
 from replicasim._support.arrays import Array, Call, Shape
 from replicasim._tiles import Target, TileMapping, blocks
@@ -93,6 +94,9 @@ class Matmul(Op):
         left = (*range(batch + 2 - lhs.rank, batch), batch) if lhs.rank > 1 else ()
         right = (*range(batch + 2 - rhs.rank, batch), None, out.rank - 1)
         return [Route((*left, None)), Route(right if rhs.rank > 1 else (None,))]
+
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return PRODUCT
 
 
 class MatmulGrad(Matmul):

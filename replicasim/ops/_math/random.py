@@ -17,6 +17,7 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.routes import Route, aligned
 from replicasim._ir.spec import TensorSpec, as_shape
 from replicasim._ir.tensor import Tensor
+from replicasim._ir.terms import Numbers, Term, linear_in
 from replicasim._kernels.blocked import BLOCK, bind_masked, blocks, into
 from replicasim._support.arrays import Array, Call, Shape, kind_of
 from replicasim.errors import ProgramError
@@ -152,9 +153,19 @@ class Dropout(Random):
     ) -> Sequence[Route]:
         return [aligned(out, inputs[0]), Route((*range(inputs[1].rank - 1), None))]
 
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return linear_in(0)
+
+    @property
+    def mask_seed(self) -> int | None:
+        return 1 if 0 < self.ratio < 1 else None
+
 
 class ShapedDropout(Dropout):
-    pass
+    @property
+    def mask_seed(self) -> None:
+        """Its mask is meant to be shared."""
+        return None
 
 
 class Draw(Random):

@@ -17,6 +17,7 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.routes import Route
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
+from replicasim._ir.terms import Numbers, Term, linear_in
 from replicasim._kernels.blocked import into
 from replicasim._support.arrays import Array, Call, Shape
 from replicasim.errors import ProgramError
@@ -83,6 +84,9 @@ class Sum(AxisReduction):
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return broadcast_to(reshaped(g, self.kept(x.shape)), x.shape)
 
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return linear_in(0)
+
 
 class Mean(AxisReduction):
     def check(self, x: TensorSpec) -> None:
@@ -96,6 +100,9 @@ class Mean(AxisReduction):
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(MeanGrad(x.shape, self.count(x.shape)), g=reshaped(g, self.kept(x.shape)))
 
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return linear_in(0)
+
 
 class MeanGrad(BroadcastTo):
     count: int
@@ -106,6 +113,9 @@ class MeanGrad(BroadcastTo):
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(MeanGrad(x.shape, self.count), g=super().grad(g, y, x))
+
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return linear_in(0)
 
 
 def _bind_share(replica: Replica, out: Array, total: Array, count: int) -> Iterable[Call]:
@@ -164,6 +174,9 @@ class Cumsum(Op):
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(Cumsum(self.axis, not self.backward), g=g)
+
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return linear_in(0)
 
 
 def sum(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:

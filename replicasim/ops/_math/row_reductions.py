@@ -1,7 +1,7 @@
 """Products, norms and log-sums: reductions that are simplest to state for the rows of a matrix."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from replicasim._ir.node import apply
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
+from replicasim._ir.terms import Numbers, Term, linear_in
 from replicasim._support.arrays import Array, Call
 from replicasim.ops._math.reductions import Axes, AxisReduction
 from replicasim.ops._nn.fused import FusedGradient
@@ -64,6 +65,9 @@ class RowReductionGrad(FusedGradient):
 
     def cost(self, out: TensorSpec, x: TensorSpec, g: TensorSpec) -> Cost:
         return cost.row_passes(x, g.nelms, 3) + Cost(calls=18)
+
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return linear_in(1)
 
 
 class Prod(RowReduction):

@@ -1,6 +1,6 @@
 """Scaled sums and wrapping counters."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
+from replicasim._ir.terms import Numbers, Term
 from replicasim._ir.variables import constant
 from replicasim._kernels.blocked import into
 from replicasim._support.arrays import Array, Call
@@ -73,6 +74,9 @@ class ScaledAdd(Factored):
             else:
                 of_terms.append(wide_g * constant(held(number, dtype.as_numpy()), dtype))
         return of_terms + of_factors
+
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return [self.scaled(0, 0, inputs), self.scaled(1, 1, inputs)]
 
 
 class IncrementMod(Real):

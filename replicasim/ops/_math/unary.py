@@ -1,7 +1,7 @@
 """Elementwise functions of one tensor, and casts."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from replicasim._ir.op import Copy, Op, bind_copy
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec, as_dtype
 from replicasim._ir.tensor import Tensor
+from replicasim._ir.terms import Numbers, Term, linear_in
 from replicasim._kernels.blocked import bind_clip, into
 from replicasim._support.arrays import Array, Call
 from replicasim.ops._math.elementwise import Elementwise, Numeric, Real
@@ -24,6 +25,9 @@ class Negate(Numeric):
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return -g
+
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return [Term((0,), scale=-1)]
 
 
 class Abs(Elementwise):
@@ -52,6 +56,9 @@ class Rsqrt(Elementwise):
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return g * -0.5 * y / x
+
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return [Term((), (0,))]
 
 
 class Erf(Elementwise):
@@ -172,6 +179,9 @@ class Cast(Op):
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor | None:
         return cast(g, x.dtype) if x.dtype.is_floating_point else None
+
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return linear_in(0) if self.dtype.is_floating_point else []
 
 
 def negate(t: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
 from replicasim._ir.routes import Route, aligned, unaligned
 from replicasim._ir.spec import TensorSpec
+from replicasim._ir.terms import PRODUCT, Numbers, Term, linear_in
 from replicasim._kernels.blocked import blocks, into
 from replicasim._support.arrays import Array, Call
 from replicasim.errors import ProgramError
@@ -38,6 +39,10 @@ class Accumulate(Update):
     def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
         return LogicalWork(KernelKind.POINTWISE if self.squares else KernelKind.ACCUMULATION)
 
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        added = self.scaled(1, 0, inputs)
+        return [Term((0,)), added._replace(factors=(1,) * self.squares + added.factors)]
+
 
 class AccumulateSquare(Accumulate):
     squares = True
@@ -58,6 +63,11 @@ class AccumulateMovingAverage(Update):
 
     def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
         return cost.passes(out, unary=self.squares + 2, binary=1)
+
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        (kept,), added = self.factors, (1,) * (1 + self.squares)
+        rest = Term((*added, 2)) if kept is None else Term(added, scale=1 - kept)
+        return [self.scaled(0, 0, inputs), rest]
 
 
 class AccumulateMovingAverageSquare(AccumulateMovingAverage):
@@ -84,11 +94,17 @@ class AccumulateMean(Update):
     def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
         return cost.passes(out, unary=2, binary=1) + Cost(calls=2)
 
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return linear_in(0, 1)
+
 
 class AccumulatorScale(Update):
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
         out, t, f = yield from self.bind_factors(replica, operands)
         yield into(out, np.multiply, t, f)
+
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return [self.scaled(0, 0, inputs)]
 
 
 class AccumulatorScaleByTensor(Real):
@@ -107,6 +123,9 @@ class AccumulatorScaleByTensor(Real):
     def bind(self, replica: Replica, out: Array, t: Array, f: Array) -> Iterable[Call]:
         factor = f.reshape(()) if f.size == 1 else f
         yield partial(np.multiply, t, factor, out=out, casting="unsafe")
+
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return PRODUCT
 
 
 class AccumulatorZero(Op):
@@ -254,3 +273,7 @@ class AdamVarUpdate(Update):
 
     def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
         return cost.passes(out, unary=1, binary=1) + Cost(calls=6)
+
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        # The step is divided by its own norm, which is the second factor.
+        return [Term((0,)), Term((1,), self.scaled(1, 1, inputs).factors[1:])]

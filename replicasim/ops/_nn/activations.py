@@ -1,13 +1,15 @@
 """Activation functions. Each gradient is a single op."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from replicasim._ir.node import apply, apply_in_place
 from replicasim._ir.replica import Replica
+from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
+from replicasim._ir.terms import Numbers, Term, linear_in
 from replicasim._kernels.blocked import bind_clip, bind_masked, blocks, into
 from replicasim._support.arrays import Array, Call
 from replicasim.ops._math.elementwise import Elementwise
@@ -44,6 +46,9 @@ class ReluGrad(Elementwise):
 
     def grad(self, gg: Tensor, _: Tensor, g: Tensor, y: Tensor) -> tuple[Tensor, None]:
         return apply(self, g=gg, y=y), None
+
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return linear_in(0)
 
 
 class Tanh(Activation):

@@ -20,6 +20,7 @@ from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
+from replicasim._ir.terms import PRODUCT, Numbers, Term
 from replicasim._support.arrays import Array, Call
 from replicasim.errors import ProgramError
 from replicasim.ops._math.elementwise import require_one_dtype
@@ -100,6 +101,9 @@ class Convolution(Op):
         return matrix_product(
             Product(groups, rows, inner, responses.shape[1] // groups), data.dtype
         )
+
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        return PRODUCT
 
 
 class Conv(Convolution):

@@ -43,6 +43,14 @@ class AllToAll(Collective):
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(AllToAll(self.grouping, self.concat_axis, self.split_axis), g=g)
 
+    @property
+    def cut_axis(self) -> int:
+        return self.split_axis
+
+    @property
+    def gathered_axis(self) -> int:
+        return self.concat_axis
+
 
 def replicated_all_to_all(
     t: Tensor, split_axis: int, concat_axis: int, group: ReplicaGrouping | None = None

@@ -97,7 +97,7 @@ class Collective(Grouped):
     @property
     def group_settings(self) -> dict[str, Any]:
         # These concern only the member itself, or the gradient.
-        own = ("pairs", "spans_ir", "sums_gradients", "output_shape")
+        own = ("pairs", "spans_ir", "sums_gradients", "output_shape", "written")
         return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in own}
 
     @property
@@ -142,6 +142,10 @@ class Merged(Grouped):
     @property
     def reduces_by(self) -> str | None:
         return self.members[0].reduces_by
+
+    @property
+    def rounds(self) -> Sequence[Sequence[tuple[int, int]]] | None:
+        return self.members[0].rounds
 
     def made_from(self, position: int) -> Share:
         return self.members[0].made_from(position)

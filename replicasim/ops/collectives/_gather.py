@@ -73,19 +73,26 @@ class AllGather(Collective):
             from replicasim.ops.collectives._reduce import ReduceScatter
 
             axis = None if self.joins_shards else self.axis
-            scatter = ReduceScatter(self.grouping, Reduction.ADD, self.joins_shards, axis)
+            scatter = ReduceScatter(
+                self.grouping, Reduction.ADD, self.joins_shards, axis, written=self.name
+            )
             return reshaped(apply(scatter, g=g), x.shape)
         if self.output_shape == "meta_shape":
-            return apply(ShardSlice(self.grouping), g=g)
-        return reshaped(apply(OwnSlice(self.grouping, self.axis), g=g), x.shape)
+            return apply(ShardSlice(self.grouping, undoes_gather=True), g=g)
+        return reshaped(apply(OwnSlice(self.grouping, self.axis, undoes_gather=True), g=g), x.shape)
 
     @property
     def joins_shards(self) -> bool:
         return self.output_shape == "meta_shape"
 
+    @property
+    def gathered_axis(self) -> int | None:
+        return self.axis if self.output_shape == "concat" else None
+
 
 class OwnSlice(Grouped):
     axis: int
+    undoes_gather: bool = False
     name = "replicated_slice"
     moves_data = strided = cuts = True
     activity = Activity.REORDER
@@ -110,10 +117,19 @@ class OwnSlice(Grouped):
         shape[self.axis] //= self.grouping.size
         return apply(AllGather(self.grouping, "concat", self.axis), g=reshaped(g, shape))
 
+    @property
+    def cut_axis(self) -> int:
+        return self.axis
+
+    @property
+    def gradient_of(self) -> str | None:
+        return AllGather.name if self.undoes_gather else None
+
 
 class ShardSlice(Grouped):
     # Set by the compiler.
     reorder: Reorder | None = None
+    undoes_gather: bool = False
     name = "replica_sharded_slice"
     moves_data = cuts = True
     activity = Activity.REORDER
@@ -137,6 +153,14 @@ class ShardSlice(Grouped):
     @property
     def cuts_shard(self) -> bool:
         return True
+
+    @property
+    def cut_axis(self) -> int:
+        return 0
+
+    @property
+    def gradient_of(self) -> str | None:
+        return AllGather.name if self.undoes_gather else None
 
 
 def replicated_all_gather(

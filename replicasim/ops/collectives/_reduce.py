@@ -1,7 +1,7 @@
 """All-reduce and reduce-scatter."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from dataclasses import field, replace
 
 from replicasim import dtypes, ops
 from replicasim._ir.grouping import Grouping, ReplicaGrouping
@@ -12,6 +12,7 @@ from replicasim._ir.node import apply, apply_in_place, check_tensors, derived_na
 from replicasim._ir.op import Op, ViewOp
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
+from replicasim._ir.terms import Numbers, Term
 from replicasim._ir.traffic import Pattern, Share
 from replicasim._tiles import Reorder
 from replicasim.ops._indexing.shape import reshaped
@@ -34,6 +35,12 @@ LINEAR = (Reduction.ADD, Reduction.MEAN)
 
 class Reducing(Collective):
     reduction: Reduction
+    # The op that the user wrote, if autodiff made this one as its gradient.
+    written: str | None = field(default=None, kw_only=True, compare=False)
+
+    @property
+    def gradient_of(self) -> str | None:
+        return self.written
 
     @property
     def reduces_by(self) -> str:
@@ -72,6 +79,10 @@ class Reducing(Collective):
         else:
             scatter = self.message("Reduce_scatter_block", Pattern.REDUCE_SCATTER, wire)
             scatter.send(lowering, out, rows)
+
+    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+        scale = 1 / self.grouping.size if self.reduction is Reduction.MEAN else 1
+        return [Term((0,), scale=scale)] if self.reduction in LINEAR else []
 
 
 class AllReduce(Reducing):
@@ -120,7 +131,7 @@ class AllReduce(Reducing):
         return None
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor | None:
-        return apply(self, g=g) if self.reduction in LINEAR else None
+        return apply(replace(self, written=self.name), g=g) if self.reduction in LINEAR else None
 
 
 class AllReduceOfPartials(AllReduce):
@@ -186,6 +197,10 @@ class ReduceScatter(Reducing):
     @property
     def cuts_shard(self) -> bool:
         return self.makes_shard
+
+    @property
+    def cut_axis(self) -> int:
+        return self.axis or 0
 
 
 def reduction_of(t: Tensor, op: CollectiveOps) -> Reduction:

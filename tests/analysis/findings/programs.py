@@ -45,3 +45,27 @@ def alternate():
 
 def graph_of(function, *inputs):
     return rs.gir().create_graph(function, *inputs)
+
+
+def codes(build, replicas=4):
+    return [finding.code for finding in findings(build, replicas)]
+
+
+def everyone():
+    return rs.gir().replica_grouping()
+
+
+def piece(name, shape, holders):
+    """A variable of which each of the groups `holders` has another piece."""
+    return weight(name, (holders.num_groups, *shape), replica_grouping=holders)
+
+
+def gradients(loss, weights, *data):
+    graph = graph_of(loss, *weights, *data)
+    backward = rs.transforms.autodiff(graph, grads_required=graph.inputs[: len(weights)])
+    call = ops.call_with_info(graph, *weights, *data)
+    return ops.call(backward.graph, rs.constant(1.0), inputs_dict=backward.inputs_dict(call))
+
+
+def descend(w, gradient, rate=0.1):
+    ops.scaled_add_(w, gradient, b=-rate)

@@ -43,7 +43,8 @@ def test_a_missing_all_reduce_is_reported_at_the_update_with_its_origin():
     first, start, remedy, _ = finding.message.splitlines()
     assert first.startswith("variable 'w' should be equal on replicas 0-3")
     assert start.startswith("The difference starts at stream 'images' (programs.py:")
-    assert 'replicated_all_reduce(grad, "mean")' in remedy
+    assert remedy.startswith("Reduce the gradient over all 4 replicas")
+    assert '"mean"' not in remedy and '"add"' not in remedy
     assert str(finding).startswith(f"test_divergence.py:{finding.line}: variable 'w'")
     with pytest.raises(dataclasses.FrozenInstanceError):
         finding.line = 1

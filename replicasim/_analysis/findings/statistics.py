@@ -1,0 +1,171 @@
+"""Norms and counts that divide an update, and that cover only this replica's part of the whole."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from replicasim._analysis.findings.finding import Finding, finding
+from replicasim._analysis.findings.wording import group_argument, groups_named, some_replicas
+from replicasim._analysis.forms import Forms
+from replicasim._analysis.linearity import routes_of
+from replicasim._analysis.partitions import Partition
+from replicasim._analysis.ssa import SsaValue
+from replicasim._program.program import joined_groups
+
+# A value follows at most this many statistics, which keeps the time linear.
+_MOST_FOLLOWED = 8
+
+
+class _Trace(NamedTuple):
+    """A statistic's part in a value that is computed from it."""
+
+    statistic: SsaValue
+    # The replicas that hold the parts of what it measures, and those on which its part is equal.
+    wanted: Partition
+    equal: Partition
+    divides: bool = False
+
+
+class LocalStatistic(NamedTuple):
+    finding: Finding
+    # The values by which it scales updates.
+    factors: list[SsaValue]
+    is_of_shard: bool
+
+
+def local_statistics(forms: Forms) -> Iterator[LocalStatistic]:
+    if forms.updates.trained:
+        yield from _Search(forms).found()
+
+
+def is_summary(value: SsaValue) -> bool:
+    """Whether a step makes one number of all the elements of its operands."""
+    step, view = value.step, value.view
+    if not (step and view and view.spec.nelms == 1 and value.reads):
+        return False
+    op = step.op
+    if op.elementwise or op.moves_data or op.over or value.reads[0].spec.nelms < 2:
+        return False
+    # An axis that is kept, though one long, runs over samples: each has a statistic of its own.
+    return all(axis is None for route in routes_of(value) for axis in route.axes)
+
+
+class _Search:
+    def __init__(self, forms: Forms) -> None:
+        self._forms, self._equality = forms, forms.equality
+        self._traces: dict[SsaValue, list[_Trace]] = {}
+        # For each statistic: its trace, the small value, and the larger one that it goes into.
+        self._uses: defaultdict[SsaValue, list[tuple[_Trace, SsaValue, SsaValue]]]
+        self._uses = defaultdict(list)
+
+    def found(self) -> Iterator[LocalStatistic]:
+        for value in self._forms.ssa.all:
+            traces = [] if self._traces.keys().isdisjoint(value.inputs) else self._passed(value)
+            if traces := traces or self._started(value):
+                self._traces[value] = traces
+        for statistic, uses in self._uses.items():
+            # One that also multiplies is taken to be undone, as a scale for float8 is.
+            if all(trace.divides for trace, _, _ in uses):
+                uses = [use for use in uses if self._is_fault(*use)]
+                if uses:
+                    is_of_shard = bool(statistic.reads[0].spec.meta_shape)
+                    factors = [factor for _, factor, _ in uses]
+                    yield LocalStatistic(self._report(*uses[0]), factors, is_of_shard)
+
+    @cached_property
+    def _model(self) -> Partition:
+        """The replicas that train one model together, unlike the members of an ensemble."""
+        forms = self._forms
+        used = [v.step.op.over for v in forms.collectives if v.step and v in forms.updates.feeding]
+        for slot in forms.updates.trained.values():
+            used += [slot.shard_grouping, None if slot.all_replicas else slot.grouping]
+        if not (groupings := [grouping for grouping in dict.fromkeys(used) if grouping]):
+            return forms.partitions.nowhere
+        labels = {replica: group[0] for group in joined_groups(groupings) for replica in group}
+        return forms.partitions.by(labels[replica] for replica in range(len(labels)))
+
+    def _started(self, value: SsaValue) -> list[_Trace]:
+        step = value.step
+        if step is None or step.op.elementwise or step.op.moves_data or not value.reads:
+            return []
+        if is_summary(value):
+            return [_Trace(value, self._model, self._equality[value])]
+        if len(value.reads) > 1 or step.op.over:
+            return []
+        cuts = self._forms.pieces.read(value.inputs[0], value.reads[0])
+        route = routes_of(value)[0] if cuts else None
+        return [
+            _Trace(value, self._forms.partitions.of(cut.grouping), self._equality[value])
+            for cut, axis, _ in cuts
+            if route and route.others == "reduced" and route.axes[axis] is None
+        ]
+
+    def _passed(self, value: SsaValue) -> list[_Trace]:
+        """The traces that a value takes from its inputs, unless it is where they are used."""
+        step, out = value.step, value.view
+        if step is None or out is None:
+            return _fewest([t for side in value.sides for t in self._traces.get(side, ())])
+        if out.spec.dtype.name == "bool":
+            return []
+        terms = self._forms.linearity.terms(value)
+        divisors = {x for term in terms for x in term.divisors}
+        passed = []
+        for view, given in value.operands:
+            for trace in self._traces.get(given, ()):
+                trace = trace._replace(divides=trace.divides != (given in divisors))
+                if out.spec.nelms > view.spec.nelms and not (
+                    step.op.over or step.op.joins_along is not None
+                ):
+                    if value in self._forms.updates.feeding:
+                        self._uses[trace.statistic].append((trace, given, value))
+                elif (trace.divides and len(terms) < 2) or self._is_alone(value, trace):
+                    equal = trace.equal if step.op.over is None else self._equality[value]
+                    passed.append(trace._replace(equal=equal))
+        return _fewest(passed) if len(terms) > 1 else list(dict.fromkeys(passed))[:_MOST_FOLLOWED]
+
+    def _is_alone(self, value: SsaValue, trace: _Trace) -> bool:
+        """Whether no local data joins it, as a label joins one sample's prediction."""
+        return all(
+            x in self._traces
+            or x in self._forms.communicated
+            or self._equality.holds(x, trace.wanted)
+            for x in value.inputs
+        )
+
+    def _is_fault(self, trace: _Trace, factor: SsaValue, scaled: SsaValue) -> bool:
+        forms, statistic = self._forms, trace.statistic
+        if trace.equal >= trace.wanted.among(factor.members):
+            return False
+        if self._equality.holds(factor, trace.wanted):
+            return False
+        if not is_summary(statistic):
+            return True
+        is_sum = len(statistic.reads) == 1 and bool(forms.linearity.terms(statistic))
+        if is_sum and statistic.inputs[0] in scaled.inputs:
+            # It makes one sample's scores add up to 1.
+            return False
+        is_count = is_sum and statistic not in forms.updates.learned
+        return is_count or scaled in forms.updates.gradients
+
+    def _report(self, trace: _Trace, factor: SsaValue, scaled: SsaValue) -> Finding:
+        step, name = trace.statistic.step, trace.statistic.reads[0].name
+        assert step and scaled.step
+        wanted = trace.wanted.among(factor.members)
+        lacking = trace.wanted.across(trace.equal)
+        return finding(
+            "local-statistic",
+            name,
+            step.source,
+            f"{step.op.label} covers only this replica's part of '{name}', so it differs between "
+            f"{some_replicas(wanted.first_split(trace.equal))}, yet it scales an update.",
+            f"It divides at {scaled.step.source}, with no reduction over {groups_named(lacking)}.",
+            "Reduce it first, before any square root: ops.collectives."
+            f"replicated_all_reduce(statistic, op{group_argument(lacking.grouping)}). "
+            "To clip a gradient, take the norm of the reduced gradient.",
+        )
+
+
+def _fewest(traces: list[_Trace]) -> list[_Trace]:
+    """Of statistics that are added up, one stands for all that are alike."""
+    return list({trace[1:]: trace for trace in reversed(traces)}.values())[::-1][:_MOST_FOLLOWED]
