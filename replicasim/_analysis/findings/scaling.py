@@ -43,15 +43,18 @@ class Way(NamedTuple):
 @dataclass
 class Divisions:
     scales: set[float] = field(default_factory=set)
+    # What successive scales come to together, as `/ tp / dp` does.
+    products: set[float] = field(default_factory=set)
     # The reductions that it is divided by.
     sums: set[SsaValue] = field(default_factory=set)
     # It is divided by a number that only the host knows.
     by_setting: bool = False
 
     def by(self, copies: int, size: int) -> Divided:
-        scales = {abs(scale) for scale in self.scales if 0 < abs(scale) < 1}
-        if any(_is_close(1 / scale, count) for scale in scales for count in (copies, size)):
+        exact = (abs(s) * count for s in self.scales | self.products for count in (copies, size))
+        if any(_is_close(product, 1) for product in exact):
             return Divided.YES
+        scales = {abs(scale) for scale in self.scales if 0 < abs(scale) < 1}
         is_hidden = self.by_setting or any(_may_hide(scale, copies) for scale in scales)
         return Divided.PERHAPS if is_hidden else Divided.NO
 
@@ -59,21 +62,21 @@ class Divisions:
 class Scaling:
     def __init__(self, forms: Forms) -> None:
         self._forms, self._terms = forms, forms.linearity.terms
-        self._after: dict[SsaValue, tuple[Divisions, list[float]]] = {}
+        self._after: dict[SsaValue, Divisions] = {}
 
     def around(self, total: SsaValue, term: SsaValue, way: Way) -> Divisions:
         if total not in self._after:
             self._after[total] = self._following(total)
-        after, products = self._after[total]
-        scales = {*after.scales, *way.scales, *(math.prod(way.scales) * p for p in products)}
-        found = Divisions(scales, set(after.sums), after.by_setting)
+        after, before = self._after[total], math.prod(way.scales)
+        products = {before * product for product in after.products}
+        found = Divisions({*after.scales, *way.scales}, products, {*after.sums}, after.by_setting)
         self._note_divisors(found, way.divisors)
         self._note_earlier(found, [term, *way.factors])
         return found
 
-    def _following(self, total: SsaValue) -> tuple[Divisions, list[float]]:
-        """What scales the sum, up to where something is added to it, and the running products."""
-        found, products = Divisions(), [1.0]
+    def _following(self, total: SsaValue) -> Divisions:
+        """What scales the sum, up to where something is added to it."""
+        found = Divisions(products={1})
         pending, seen = [(total, 1.0)], {total}
         for value, product in pending:
             for user in (u for u in value.users if u not in seen and len(seen) < _REACH):
@@ -88,14 +91,14 @@ class Scaling:
                     # A mean divides by the copies that it adds itself, and by no others.
                     scale = 1 if op.over else scale
                     found.scales.add(scale)
-                    products.append(product * scale)
+                    found.products.add(product * scale)
                     self._note_divisors(found, divisors)
                     self._note_earlier(
                         found, [x for x in factors if _is_scalar(x) and x is not value]
                     )
                     if len(terms) == 1 or op.moves_data:
                         pending.append((user, product * scale))
-        return found, products
+        return found
 
     def _note_earlier(self, found: Divisions, values: Iterable[SsaValue]) -> None:
         for value in _nearby(values, _local_inputs):
