@@ -1,6 +1,6 @@
 """Count the mutations that `check` finds.
 
-    python -m benchmarks.mutations.checking [--dtype bf16] [--missed] [PLAN ...]
+python -m benchmarks.mutations.checking [--dtype bf16] [--missed] [PLAN ...]
 """
 
 import argparse

@@ -21,7 +21,7 @@ class Forms:
 
     @cached_property
     def pieces(self) -> Pieces:
-        return Pieces(self.equality)
+        return Pieces(self.equality, self.updates)
 
     def partial_sums(self, groups: Partition) -> PartialSums:
         if groups not in self._partial_sums:

@@ -67,7 +67,9 @@ class Linearity:
         if op.over or op.effect is not None or (given and not op.elementwise):
             return None
         if None in given:
-            is_linear = op.terms([v.spec for v in value.reads], given)
+            # An accumulator may be cleared by a factor of zero.
+            may_be_zero = 0 in given or view in step.inputs
+            is_linear = may_be_zero and op.terms([v.spec for v in value.reads], given)
             return 0 if is_linear and not self.terms(value) else None
         if op.moves_data and len(given) == 1:
             return given[0]

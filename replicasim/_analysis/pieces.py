@@ -1,7 +1,8 @@
 """Which values are pieces of one tensor: along which axis, and cut by which groupings in turn.
 
-A piece starts at an op that cuts, or at a sharded variable. Where an op does not say what becomes
-of the axis, nothing more is known.
+A piece starts at an op that cuts, at a sharded variable, or where an equal tensor is multiplied by
+each member's own weight, as in a column-parallel layer. Where an op does not say what becomes of
+the axis, nothing more is known.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from replicasim._analysis.equality import Equality
 from replicasim._analysis.linearity import routes_of
 from replicasim._analysis.ssa import SsaValue
+from replicasim._analysis.updates import Updates
 from replicasim._ir.grouping import Grouping
 from replicasim._program.storage import View
 from replicasim._support.source import Source
@@ -23,6 +25,8 @@ class Cut(NamedTuple):
     source: Source
     # The distance in storage at which the next member's piece would follow this one's.
     span: int
+    # It comes from a weight, and the members' weights might be whole layers rather than pieces.
+    is_guess: bool = False
 
 
 class Along(NamedTuple):
@@ -34,17 +38,17 @@ class Along(NamedTuple):
 
 
 class Pieces:
-    def __init__(self, equality: Equality) -> None:
-        self._equality = equality
+    def __init__(self, equality: Equality, updates: Updates) -> None:
+        self._equality, self._updates = equality, updates
         self._cuts: dict[SsaValue, tuple[Cut, ...]] = {}
         for value in equality.ssa.all:
             is_cut = value.variable or (value.step and value.step.op.cut_axis is not None)
-            if is_cut or any(x in self._cuts for x in value.inputs):
+            if is_cut or _may_be_product(value) or not self._cuts.keys().isdisjoint(value.inputs):
                 cuts = self._of_step(value) if value.step else self._of_join(value)
                 if differing := tuple(cut for cut in cuts if self._differs(value, cut)):
                     self._cuts[value] = differing
 
-    def read(self, value: SsaValue, view: View) -> list[Along]:
+    def read(self, value: SsaValue, view: View, guesses: bool = False) -> list[Along]:
         """The cuts of an operand, in the order made."""
         if value not in self._cuts:
             return []
@@ -52,6 +56,7 @@ class Pieces:
         return [
             Along(cut, axis, cut.span // stride)
             for cut in self._cuts[value]
+            if guesses or not cut.is_guess
             for axis, (extent, stride) in axes
             if stride < cut.span <= stride * extent and cut.span % stride == 0
             if view.covers_buffer or cut.span == stride * extent
@@ -88,11 +93,26 @@ class Pieces:
 
     def _routed(self, value: SsaValue) -> Iterator[Along]:
         assert value.view
-        for (view, given), route in zip(value.operands, routes_of(value), strict=True):
-            for along in self.read(given, view):
+        cuts = [self.read(given, view, guesses=True) for view, given in value.operands]
+        if _may_be_product(value):
+            cuts = [own or self._of_weight(value, index) for index, own in enumerate(cuts)]
+        if not any(cuts):
+            return
+        for view, own, route in zip(value.reads, cuts, routes_of(value), strict=True):
+            for along in own:
                 axis = route.axes[along.axis]
                 if axis is not None and value.view.spec.shape[axis] == view.spec.shape[along.axis]:
                     yield along._replace(axis=axis)
+
+    def _of_weight(self, product: SsaValue, index: int) -> list[Along]:
+        """The other operand is whole along the axis that is contracted, so the cut is across it."""
+        view, slot = product.reads[index], self._updates.variable_behind(product.inputs[index])
+        if slot is None or slot.grouping.count == 1 or view.spec.rank != 2:
+            return []
+        cut = Cut(slot.grouping.transpose(), f"'{slot.name}'", slot.source, 0, is_guess=True)
+        if self._differs(product.inputs[1 - index], cut):
+            return []
+        return [Along(cut, axis, extent) for axis, extent in enumerate(view.spec.shape)]
 
     def _exchanged(self, value: SsaValue) -> Iterator[Along]:
         step, out = value.step, value.view
@@ -114,3 +134,8 @@ class Pieces:
             op.traffic or out.spec.rank == view.spec.rank or op.cuts_shard
         ):
             yield Along(Cut(grouping, op.label, step.source, 0), axis, out.spec.shape[axis])
+
+
+def _may_be_product(value: SsaValue) -> bool:
+    op = value.step.op if value.step else None
+    return op is not None and len(value.reads) == 2 and not (op.elementwise or op.moves_data)

@@ -25,24 +25,32 @@ class _Term(NamedTuple):
 
 def counted_copies(forms: Forms) -> Iterator[Finding]:
     search = _Search(forms)
-    sums = (v for v in forms.collectives if v.step and v.step.op.reduces_by == "add")
-    found = [(total, *pair) for total in sums for pair in search.equal_terms(total)]
+    totals = (v for v in forms.collectives if v.step and v.step.op.reduces_by == "add")
+    found = [(total, *pair) for total in totals for pair in search.equal_terms(total)]
     scaling, undivided = Scaling(forms), []
     for total, term, holders in found:
         assert total.step and total.step.op.over
         divisions = scaling.around(total, term.value, term.way)
         divided = divisions.by(len(holders), total.step.op.over.size)
-        if divided is not Divided.YES:
-            is_sure = divided is Divided.NO or _is_repeated(forms, total, term)
+        if divided is Divided.YES:
+            continue
+        verdicts: set[Divided] = {divided}
+        is_repeated = _is_repeated(forms, total, term)
+        if not (is_repeated or term.added_at):
+            verdicts.add(scaling.at_later_sum(total, len(holders)))
+        if Divided.YES not in verdicts:
+            is_sure = is_repeated or Divided.PERHAPS not in verdicts
             undivided.append((total, term, holders, is_sure, divisions.sums))
     # The copies cancel in a ratio of two such sums, such as a loss over a count of tokens.
     copies = {total: len(holders) for total, _, holders, *_ in undivided}
-    cancelled = set()
+    settled: set[SsaValue] = set()
     for total, _, holders, _, sums in undivided:
         if alike := {s for s in sums - {total} if copies.get(s) == len(holders)}:
-            cancelled |= {total, *alike}
-    for total, term, holders, is_sure, _ in undivided:
-        if total not in cancelled and search.matters(total, term):
+            settled |= {total, *alike}
+    # Each sum is reported once, for its surest term.
+    for total, term, holders, is_sure, _ in sorted(undivided, key=lambda entry: not entry[3]):
+        if total not in settled and search.matters(total, term):
+            settled.add(total)
             yield _report(total, term, holders, is_sure)
 
 

@@ -42,13 +42,14 @@ def divergences(
     Causes are sought with `forms`, in which every variable starts a run as it should, and with the
     local statistics taken as reduced. A difference that is gone then is only a consequence.
     """
-    factors = [factor for statistic in statistics for factor in statistic.factors]
+    factors = [factor for s in statistics if s.finding.is_fault for factor in s.factors]
     search = _Search(forms.equality.assuming(dict.fromkeys(factors, actual.partitions.everywhere)))
     causes = _causes(faults := search.faults(), search.origins)
     roots = [search.report(fault, forms) for fault in faults if causes[fault] is fault]
     # The norm of a gradient that is never reduced is local for that reason alone.
     roots += [s.finding for s in statistics if s.is_of_shard or not faults]
     yield from roots
+    roots = [root for root in roots if root.is_fault]
     for fault, cause in causes.items():
         if cause is not fault:
             yield _consequence(fault, cause.tensor, cause.source)

@@ -7,7 +7,13 @@ from dataclasses import dataclass
 from replicasim._support.source import Source
 
 NOTES = frozenset(
-    {"redundant-collective", "possibly-counted-copies", "possibly-reduced-pieces", "partial-sum"}
+    {
+        "redundant-collective",
+        "possibly-counted-copies",
+        "possibly-reduced-pieces",
+        "possibly-local-statistic",
+        "partial-sum",
+    }
 )
 
 _SILENCER = re.compile(r"#\s*replicasim:\s*ignore\b\s*(?:\[(?P<codes>[^]]*)(?:]|$))?")

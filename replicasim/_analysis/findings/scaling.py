@@ -6,10 +6,12 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cache
 from typing import NamedTuple
 
 from replicasim._analysis.forms import Forms
-from replicasim._analysis.ssa import SsaValue
+from replicasim._analysis.partitions import Partition
+from replicasim._analysis.ssa import SsaValue, reached
 
 # How many values are searched on each side of a sum, which keeps the time linear.
 _REACH = 200
@@ -62,19 +64,44 @@ class Divisions:
 class Scaling:
     def __init__(self, forms: Forms) -> None:
         self._forms, self._terms = forms, forms.linearity.terms
-        self._after: dict[SsaValue, Divisions] = {}
+        self._following = cache(self._scaling_after)
+        self._before_division = cache(self._values_before_division)
+
+    def at_later_sum(self, total: SsaValue, copies: int) -> Divided:
+        """Whether what follows from a sum is averaged over its groups, as gradients often are."""
+        before = self._before_division(self._forms.groups_of(total), copies)
+        return next((divided for divided, values in before.items() if total in values), Divided.NO)
+
+    def _values_before_division(
+        self, groups: Partition, copies: int
+    ) -> dict[Divided, set[SsaValue]]:
+        forms = self._forms
+        ends: dict[Divided, list[SsaValue]] = {Divided.YES: [], Divided.PERHAPS: []}
+        for later in forms.collectives:
+            assert later.step and later.step.op.over
+            op, spans = later.step.op, forms.groups_of(later) >= groups
+            if spans and later in forms.updates.gradients and op.reduces_by in ("add", "mean"):
+                divided = (
+                    Divided.YES
+                    if op.reduces_by == "mean"
+                    else self._following(later).by(copies, later.step.op.over.size)
+                )
+                if divided in ends and not forms.equality.holds(later.inputs[0], groups):
+                    ends[divided].append(later)
+        return {
+            divided: reached(values, lambda v: () if v.kind == "run" else v.inputs)
+            for divided, values in ends.items()
+        }
 
     def around(self, total: SsaValue, term: SsaValue, way: Way) -> Divisions:
-        if total not in self._after:
-            self._after[total] = self._following(total)
-        after, before = self._after[total], math.prod(way.scales)
+        after, before = self._following(total), math.prod(way.scales)
         products = {before * product for product in after.products}
         found = Divisions({*after.scales, *way.scales}, products, {*after.sums}, after.by_setting)
         self._note_divisors(found, way.divisors)
         self._note_earlier(found, [term, *way.factors])
         return found
 
-    def _following(self, total: SsaValue) -> Divisions:
+    def _scaling_after(self, total: SsaValue) -> Divisions:
         """What scales the sum, up to where something is added to it."""
         found = Divisions(products={1})
         pending, seen = [(total, 1.0)], {total}

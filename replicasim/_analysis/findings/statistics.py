@@ -10,6 +10,7 @@ from replicasim._analysis.findings.wording import group_argument, groups_named, 
 from replicasim._analysis.forms import Forms
 from replicasim._analysis.linearity import routes_of
 from replicasim._analysis.partitions import Partition
+from replicasim._analysis.pieces import Cut
 from replicasim._analysis.ssa import SsaValue
 from replicasim._program.program import joined_groups
 
@@ -24,7 +25,11 @@ class _Trace(NamedTuple):
     # The replicas that hold the parts of what it measures, and those on which its part is equal.
     wanted: Partition
     equal: Partition
+    # The cut of the axis that it reduces, unless it reduces them all.
+    cut: Cut | None = None
     divides: bool = False
+    # Another tensor's statistic has been added to it, as in the norm of a whole model.
+    is_total: bool = False
 
 
 class LocalStatistic(NamedTuple):
@@ -58,6 +63,8 @@ class _Search:
         # For each statistic: its trace, the small value, and the larger one that it goes into.
         self._uses: defaultdict[SsaValue, list[tuple[_Trace, SsaValue, SsaValue]]]
         self._uses = defaultdict(list)
+        # The cuts over which some statistic is reduced, which shows that they are cuts.
+        self._confirmed: set[Cut] = set()
 
     def found(self) -> Iterator[LocalStatistic]:
         for value in self._forms.ssa.all:
@@ -67,8 +74,10 @@ class _Search:
         for statistic, uses in self._uses.items():
             # One that also multiplies is taken to be undone, as a scale for float8 is.
             if all(trace.divides for trace, _, _ in uses):
-                uses = [use for use in uses if self._is_fault(*use)]
-                if uses:
+                trace, _, scaled = uses[0]
+                if omitted := self._left_out(trace, scaled):
+                    yield LocalStatistic(_of_one_role(statistic, scaled, omitted), [], False)
+                elif uses := [use for use in uses if self._is_fault(*use)]:
                     is_of_shard = bool(statistic.reads[0].spec.meta_shape)
                     factors = [factor for _, factor, _ in uses]
                     yield LocalStatistic(self._report(*uses[0]), factors, is_of_shard)
@@ -93,10 +102,10 @@ class _Search:
             return [_Trace(value, self._model, self._equality[value])]
         if len(value.reads) > 1 or step.op.over:
             return []
-        cuts = self._forms.pieces.read(value.inputs[0], value.reads[0])
+        cuts = self._forms.pieces.read(value.inputs[0], value.reads[0], guesses=True)
         route = routes_of(value)[0] if cuts else None
         return [
-            _Trace(value, self._forms.partitions.of(cut.grouping), self._equality[value])
+            _Trace(value, self._forms.partitions.of(cut.grouping), self._equality[value], cut)
             for cut, axis, _ in cuts
             if route and route.others == "reduced" and route.axes[axis] is None
         ]
@@ -121,7 +130,11 @@ class _Search:
                         self._uses[trace.statistic].append((trace, given, value))
                 elif (trace.divides and len(terms) < 2) or self._is_alone(value, trace):
                     equal = trace.equal if step.op.over is None else self._equality[value]
+                    if trace.cut and step.op.reduces_by and equal >= trace.wanted:
+                        self._confirmed.add(trace.cut._replace(span=0))
                     passed.append(trace._replace(equal=equal))
+        if len(terms) > 1 and len({trace.statistic for trace in passed}) > 1:
+            passed = [trace._replace(is_total=True) for trace in passed]
         return _fewest(passed) if len(terms) > 1 else list(dict.fromkeys(passed))[:_MOST_FOLLOWED]
 
     def _is_alone(self, value: SsaValue, trace: _Trace) -> bool:
@@ -132,6 +145,18 @@ class _Search:
             or self._equality.holds(x, trace.wanted)
             for x in value.inputs
         )
+
+    def _left_out(self, trace: _Trace, scaled: SsaValue) -> str | None:
+        """A variable of another role, if a whole model's norm has not left its own role."""
+        updates, members = self._forms.updates, scaled.members
+        if not (members and trace.is_total and scaled in updates.gradients):
+            return None
+        labels, first = self._model.labels, min(members)
+        for name in updates.trained:
+            holders = [value.members or members for value in self._forms.ssa.fetched_by_role[name]]
+            if members not in holders and any(labels[r] == labels[first] for r in holders[0]):
+                return name
+        return None
 
     def _is_fault(self, trace: _Trace, factor: SsaValue, scaled: SsaValue) -> bool:
         forms, statistic = self._forms, trace.statistic
@@ -153,17 +178,33 @@ class _Search:
         assert step and scaled.step
         wanted = trace.wanted.among(factor.members)
         lacking = trace.wanted.across(trace.equal)
+        cut, is_norm = trace.cut, trace.statistic in self._forms.updates.learned and not trace.cut
+        is_guess = cut and cut.is_guess and cut._replace(span=0) not in self._confirmed
         return finding(
-            "local-statistic",
+            "possibly-local-statistic" if is_guess else "local-statistic",
             name,
             step.source,
             f"{step.op.label} covers only this replica's part of '{name}', so it differs between "
             f"{some_replicas(wanted.first_split(trace.equal))}, yet it scales an update.",
             f"It divides at {scaled.step.source}, with no reduction over {groups_named(lacking)}.",
-            "Reduce it first, before any square root: ops.collectives."
-            f"replicated_all_reduce(statistic, op{group_argument(lacking.grouping)}). "
-            "To clip a gradient, take the norm of the reduced gradient.",
+            f"{f'If {cut.label} is one layer in pieces, reduce' if cut and is_guess else 'Reduce'} "
+            "it first, before any square root: ops.collectives."
+            f"replicated_all_reduce(statistic, op{group_argument(lacking.grouping)}).",
+            *["To clip a gradient, take the norm of the reduced gradient."] * is_norm,
         )
+
+
+def _of_one_role(statistic: SsaValue, scaled: SsaValue, omitted: str) -> Finding:
+    assert statistic.step and scaled.step and scaled.members
+    return finding(
+        "local-statistic",
+        statistic.reads[0].name,
+        statistic.step.source,
+        f"{statistic.step.op.label} goes into a total that covers only the variables on "
+        f"{some_replicas(sorted(scaled.members))}, and not '{omitted}', yet it scales an update.",
+        f"It divides at {scaled.step.source}, with no reduction between the roles.",
+        "Sum it over the pipeline's stages first, before any square root.",
+    )
 
 
 def _fewest(traces: list[_Trace]) -> list[_Trace]:

@@ -176,3 +176,16 @@ def test_a_finding_is_silenced_at_its_line():
 
     (finding,) = findings(build)
     assert line_of(finding).endswith("ignore[shared-seed]")
+
+
+@pytest.mark.parametrize(("op", "expected"), [("mean", []), ("add", COPIES)])
+def test_a_loss_that_every_replica_computes_whole_needs_averaged_gradients(op, expected):
+    def loss(w, x):
+        rows = collectives.replicated_all_gather(x @ w, gradient="reduce_scatter")
+        return ops.sum(ops.logsumexp(rows @ rows.T, 1))
+
+    def build():
+        (g,) = gradients(loss, [w := weight(shape=(4, 2))], load(shape=(3, 4)))
+        descend(w, reduce(g, op))
+
+    assert codes(build) == expected

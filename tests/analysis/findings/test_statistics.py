@@ -17,6 +17,7 @@ from tests.analysis.findings.programs import (
     piece,
     weight,
 )
+from tests.pipelines import on
 
 LOCAL = ["local-statistic"]
 CLIPS = [
@@ -174,3 +175,37 @@ def test_the_gradients_of_one_norm_are_reduced_alike(second, expected):
             descend(weight(name), g / norm)
 
     assert codes(build) == expected
+
+
+@pytest.mark.parametrize(
+    ("reduced", "expected"),
+    [(("max", "add"), []), (("max",), LOCAL), ((), ["possibly-local-statistic"])],
+)
+def test_a_softmax_over_a_split_vocabulary(reduced, expected):
+    def whole(t, op):
+        return reduce(t, op, pairs()) if op in reduced else t
+
+    def build():
+        x, table = load(shape=(3, 4), within=pairs()), piece("table", (5, 4), alternate())
+        logits = x @ table.T
+        e = ops.exp(logits - whole(ops.max(logits, 1, keepdims=True), "max"))
+        p = e / whole(ops.sum(e, 1, keepdims=True), "add")
+        descend(table, reduce(p.T @ x, group=alternate()))
+
+    assert codes(build) == expected
+
+
+@pytest.mark.parametrize("across", [False, True])
+def test_a_norm_must_cover_every_stage(across):
+    def stage(a, b):
+        x = collectives.replicated_permute(load(f"x{len(rs.gir()._streams)}"), [(0, 1)])
+        squares = ops.sumsquare(x * a) + ops.sumsquare(x * b)
+        norm = ops.sqrt(reduce(squares) if across else squares)
+        for w in (a, b):
+            descend(w, x * w / norm)
+
+    def build():
+        for position in range(2):
+            on(position, stage, weight(f"a{position}"), weight(f"b{position}"))
+
+    assert codes(build, replicas=2) == ([] if across else LOCAL)
