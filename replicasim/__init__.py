@@ -10,6 +10,8 @@ if sys.platform == "win32":
 
 from replicasim import compat, dtypes, errors, ops, session, transforms
 from replicasim._analysis.findings.finding import Finding
+from replicasim._compare.api import compare
+from replicasim._compare.comparison import Comparison
 from replicasim._ir.locations import (
     ExecutionContext,
     ReplicatedTensorSharding,
@@ -102,6 +104,7 @@ from replicasim.session import Session
 __version__ = "0.1.0"
 
 __all__ = [
+    "Comparison",
     "Compilation",
     "DeviceToHostStream",
     "ExecutionContext",
@@ -127,6 +130,7 @@ __all__ = [
     "bfloat16",
     "bool",
     "check",
+    "compare",
     "compat",
     "compile",
     "complex64",

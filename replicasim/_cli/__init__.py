@@ -8,6 +8,7 @@ import click
 import replicasim
 from replicasim._cli.calibrate import calibrate
 from replicasim._cli.check import check
+from replicasim._cli.compare import compare
 from replicasim._cli.estimate import estimate
 from replicasim._cli.exits import reporting_failures
 from replicasim._cli.groups import groups
@@ -22,6 +23,7 @@ from replicasim.errors import LaunchError
 _SUMMARIES = {
     run: "Run a script, with an MPI rank for each replica.",
     check: "Find where replicas may drift apart.",
+    compare: "Find the first line where N replicas differ from one.",
     schedule: "Show the compiled steps and MPI calls.",
     tiles: "Show memory per tile, and how shards are ordered.",
     estimate: "Predict time, traffic and memory at any replica count.",

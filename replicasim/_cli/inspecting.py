@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import chdir, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,7 +28,8 @@ from replicasim._reports.compilation import Compilation
 from replicasim._runtime.launch import environment, start
 from replicasim._runtime.launch.abort import INTERRUPTED
 from replicasim._support import script_context
-from replicasim._support.source import is_installed, user_line
+from replicasim._support.scripts import afresh
+from replicasim._support.source import user_line
 from replicasim._support.words import counted
 from replicasim.errors import ProgramError
 
@@ -60,7 +61,7 @@ class Subject:
 
     def inspect_with(self, **changes: Any) -> Compilation:
         """Inspect a fresh run of the script, with other `replicas`, `args` or `overrides`."""
-        with _afresh():
+        with afresh():
             # The caller has several results, and so reports ignored counts itself.
             script = replace(self.script, **changes, warns_if_replicas_ignored=False)
             return replace(self, script=script).inspect()
@@ -86,7 +87,7 @@ class Subject:
             ir._keeps_weights = sessions + 1 < (self.session_number or 1)
 
         with (
-            _stdout_to_stderr() if self.as_json else nullcontext(),
+            stdout_to_stderr() if self.as_json else nullcontext(),
             script_context.entered(on_session=[at_session], on_ir=[at_ir]),
             refusing_hard_exits(),
         ):
@@ -157,23 +158,7 @@ def echo_json(value: object) -> None:
 
 
 @contextmanager
-def _afresh() -> Iterator[None]:
-    """Afterwards forget the user's own modules, which may have kept the replica count."""
-    before, path = set(sys.modules), list(sys.path)
-    with chdir("."):
-        yield
-    sys.path[:] = path
-    files = {name: getattr(sys.modules[name], "__file__", "") for name in set(sys.modules) - before}
-    own = [n for n, f in files.items() if str(f).endswith(".py") and not is_installed(f)]
-    for name in own:
-        module, (package, _, member) = sys.modules.pop(name), name.rpartition(".")
-        # A folder without an `__init__.py` stays imported, and would still hold the old module.
-        if package not in own and vars(sys.modules.get(package, sys)).get(member) is module:
-            delattr(sys.modules[package], member)
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
+def stdout_to_stderr() -> Iterator[None]:
     if sys.stdout is None:
         raise BadInput("Cannot write the output: standard output is closed.")
     # By descriptor, to catch what the script's child processes and C libraries print too.

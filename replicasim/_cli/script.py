@@ -1,13 +1,10 @@
 """Running the user's script as Python itself would."""
 
-import builtins
-import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.machinery import SourceFileLoader
-from types import ModuleType, TracebackType
+from types import TracebackType
 from typing import Any
 
 import click
@@ -18,6 +15,7 @@ from replicasim._ir.ir import Ir
 from replicasim._runtime.launch import environment
 from replicasim._runtime.launch.abort import INTERRUPTED
 from replicasim._support import script_context
+from replicasim._support.scripts import run_as_main
 from replicasim._support.source import users_traceback
 from replicasim._support.words import counted
 from replicasim.errors import LaunchError, ReplicaLostError
@@ -100,18 +98,10 @@ class Script:
 
     def run(self) -> int:
         """Run it as `__main__`, with `popxl` importable, and return its exit code."""
-        source, path = self.read(), os.path.abspath(self.path)
+        source = self.read()
         compat.install()
-        module = ModuleType("__main__")
-        loader = SourceFileLoader("__main__", path)
-        vars(module).update(
-            __file__=path, __builtins__=builtins, __loader__=loader, __cached__=None
-        )
-        sys.modules["__main__"] = module
-        sys.argv = [self.path, *self.args]
-        sys.path[: 0 if sys.flags.safe_path else 1] = [os.path.dirname(os.path.realpath(path))]
         try:
-            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+            run_as_main(self.path, source, self.args)
         except SystemExit as leaving:
             if leaving.code is None or isinstance(leaving.code, int):
                 return leaving.code or 0

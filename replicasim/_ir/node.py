@@ -12,7 +12,8 @@ from replicasim._ir.nesting import allow_depth
 from replicasim._ir.op import Op
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
-from replicasim._support.source import Source, user_line
+from replicasim._support import script_context
+from replicasim._support.source import Source, user_line, user_stack
 from replicasim.errors import ProgramError
 
 # Derived names grow along a chain of ops; past this they stop.
@@ -66,7 +67,9 @@ def add_node(
     if not spans_ipus and context._derived_from is None:
         check_tensor_ipu_and_tile_set(**inputs)
 
-    source = context._derived_from or user_line(or_models=True)
+    source = context._derived_from or (
+        user_stack() if script_context.current().keeps_stacks else user_line(or_models=True)
+    )
     placement = placement or context._placement
     tensors = list(inputs.values())
     try:

@@ -109,6 +109,14 @@ class Op:
         """The graphs that it calls."""
         return ()
 
+    @property
+    def draws(self) -> bool:
+        """Whether it draws random numbers. Its uint32 inputs are then its seeds."""
+        return False
+
+    def without_dropout(self) -> Op:
+        return self
+
     def repeated(self) -> Op | None:
         """The op that gives the same results again later, as recomputation needs, if any does."""
         return self if self.deterministic else None
@@ -214,6 +222,11 @@ class Op:
     @property
     def stream_read(self) -> str | None:
         """The name of the stream, if its result is the next slice of one."""
+        return None
+
+    @property
+    def stream_written(self) -> str | None:
+        """The name of the stream, if its input becomes the next slice of one."""
         return None
 
     @property

@@ -50,5 +50,8 @@ class Replica(Protocol):
     def next_transfer(self, stream: str) -> Array:
         """At run time, the array that a stream's next load reads, or its next store writes."""
 
+    def keep(self, number: int, array: Array) -> None:
+        """At run time, put a copy of the array aside for the host, under this number."""
+
     def print(self, text: str) -> None:
         """At run time, have the host write `text` to its standard error."""

@@ -36,6 +36,13 @@ def kind_of(dtype: np.dtype[Any]) -> str:
     return "f" if dtype.type.__name__ == "bfloat16" else dtype.kind
 
 
+def as_float64(array: Array) -> Array:
+    """A copy. Complex numbers gain a last axis of two, and float8 gives its codes."""
+    if array.dtype.kind == "c":
+        return np.stack([array.real, array.imag], -1, dtype=np.float64)
+    return (array.view(np.uint8) if array.dtype.names else array).astype(np.float64, order="C")
+
+
 def same_memory(a: Array, b: Array) -> bool:
     """Whether two arrays are the very same elements."""
     return a.__array_interface__ == b.__array_interface__

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from replicasim._ir.ir import Ir
     from replicasim._passes.pipeline import Compiled
+    from replicasim._program.program import Program
     from replicasim._runtime.execute.recorder import Listener
     from replicasim._runtime.host.streams import Arrays
     from replicasim.session import Session
@@ -32,11 +33,16 @@ class ScriptContext:
     overrides: Mapping[str, Any] = field(default_factory=dict)
     # If there is one, replicas time their steps and it receives the timings.
     listener: "Listener | None" = None
+    # Whether each op's line comes with its call stack.
+    keeps_stacks: bool = False
 
     on_available_replicas: Sequence[Callable[[], object]] = ()
     on_ir: Sequence[Callable[["Ir"], object]] = ()
     # Called when a new session has compiled, before any rank starts. It may raise to stop there.
     on_session: Sequence[Callable[["Ir", "Compiled"], object]] = ()
+    # Called before a session's replicas get a command: its name, and each replica's arguments.
+    # A run with its inputs is the command "step". The hook may raise to stop there.
+    on_command: Sequence[Callable[["Program", str, Any], object]] = ()
     # Called after each run with its inputs and outputs, before another thread can use the session.
     on_run: Sequence[Callable[["Session", "Arrays", "Arrays"], object]] = ()
     # Called before the job is aborted, to save what would be lost, such as a trace.

@@ -16,6 +16,8 @@ _INSTALLED = (_PACKAGE, *(os.path.join(home, "") for home in _HOMES))
 _MODELS = os.path.join(_PACKAGE, "models", "")
 # Scripts that are installed with the package, and run as a user's own would.
 EXAMPLES = os.path.join(_PACKAGE, "examples", "")
+# It calls the script, so what called it is no part of the program.
+_COMPARE = os.path.join(_PACKAGE, "_compare", "")
 
 
 class Source(NamedTuple):
@@ -24,6 +26,24 @@ class Source(NamedTuple):
 
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}"
+
+
+class TracedSource(Source):
+    """A line with the calls that led to it. It is equal to the plain line."""
+
+    # Innermost first, from the line itself. The offset of the bytecode tells a line's ops apart.
+    stack: tuple[tuple[Source, int], ...] = ()
+    # Whether the op is part of the gradient of what the line computes.
+    backward: bool = False
+
+
+def of_gradient(source: Source) -> Source:
+    """The line to credit the gradient of this line's op to."""
+    if not isinstance(source, TracedSource):
+        return source
+    traced = TracedSource(*source)
+    traced.stack, traced.backward = source.stack, True
+    return traced
 
 
 @cache
@@ -46,6 +66,20 @@ def user_line(or_models: bool = False) -> Source:
             break
         frame = frame.f_back
     return Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+def user_stack() -> Source:
+    """An op's line, with the calls in the script and the built-in transformer that led to it."""
+    stack: list[tuple[Source, int]] = []
+    for frame, line in traceback.walk_stack(sys._getframe(1)):
+        file = frame.f_code.co_filename
+        if stack and file.startswith(_COMPARE):
+            break
+        if not is_internal(file) or file.startswith(_MODELS):
+            stack.append((Source(file, line), frame.f_lasti))
+    traced = TracedSource(*stack[0][0])
+    traced.stack = tuple(stack)
+    return traced
 
 
 def users_traceback(error: BaseException) -> str:

@@ -14,6 +14,7 @@ from replicasim._ir.locations import ExecutionContext
 from replicasim._ir.node import Node, op_error
 from replicasim._ir.op import Op
 from replicasim._ir.tensor import Tensor
+from replicasim._support.source import of_gradient
 from replicasim.errors import ProgramError
 from replicasim.ops._control.call_sites import extend_calls
 from replicasim.ops._control.graph_ops import Conditional, GraphCall, Invocation, Repeat
@@ -151,7 +152,7 @@ class _Backward:
             if not any(t in self.parts for t in node.outputs):
                 continue
             gradients = [self._total(t) if t in self.parts else None for t in node.outputs]
-            with credited_to(node.source, node.placement):
+            with credited_to(of_gradient(node.source), node.placement):
                 for t, g in zip(node.inputs, self._apply_rule(node, gradients), strict=False):
                     if g is None or t not in varying:
                         continue
@@ -197,7 +198,7 @@ class _Backward:
         return through_loop(self.forward, loop, info, gradients, self.stand_ins)
 
     def _total(self, t: Tensor) -> Tensor:
-        with credited_to(t._source, t._placement):
+        with credited_to(of_gradient(t._source), t._placement):
             total = summed(self.parts[t], t.spec)
         self.parts[t] = [total]
         self.names.setdefault(total, _gradient_name(t))
@@ -207,7 +208,7 @@ class _Backward:
         """The gradient of `t` under its own name, though it may equal another tensor's."""
         total = self._total(t)
         if self.names[total] != _gradient_name(t):
-            with credited_to(t._source, t._placement):
+            with credited_to(of_gradient(t._source), t._placement):
                 self.parts[t] = [copied(total)]
         return self._total(t)
 

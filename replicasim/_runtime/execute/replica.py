@@ -28,7 +28,7 @@ from replicasim._runtime.execute.executor import BoundBlock, CollectiveCall, Exe
 from replicasim._runtime.execute.recorder import Recorder
 from replicasim._runtime.execute.report import Report, describe
 from replicasim._runtime.execute.staging import StreamStaging
-from replicasim._support.arrays import Array, Call, Shape, aligned_bytes, kind_of
+from replicasim._support.arrays import Array, Call, Shape, aligned_bytes, as_float64, kind_of
 from replicasim.errors import KernelError, RunError
 
 Members = tuple[int, ...]
@@ -80,6 +80,7 @@ class BoundReplica:
         self._scratch = [aligned_bytes(kernel_scratch(own.steps) + 4096), aligned_bytes(0)]
         self._scratch_used = [0, 0]
         self._printed: list[str] = []
+        self._kept: list[tuple[int, Array]] = []
 
         inbox = StreamStaging(program.inputs, program.host_transfers)
         outbox = StreamStaging(program.outputs, program.host_transfers)
@@ -135,6 +136,11 @@ class BoundReplica:
     def checksums(self) -> dict[int, int]:
         return {position: _checksum(array) for position, array in self._variables.items()}
 
+    def take_kept(self) -> tuple[list[int], Array]:
+        """The numbers of the arrays kept since the last call, and their values end to end."""
+        kept, self._kept = self._kept, []
+        return [number for number, _ in kept], np.concatenate([[], *(a for _, a in kept)])
+
     def clock(self) -> int:
         return time.perf_counter_ns()
 
@@ -167,6 +173,9 @@ class BoundReplica:
             )
         self._transfers[stream] = count + 1
         return self._streams[stream][count, 0, ...]
+
+    def keep(self, number: int, array: Array) -> None:
+        self._kept.append((number, as_float64(array).reshape(-1)))
 
     def print(self, text: str) -> None:
         self._printed.append(text)

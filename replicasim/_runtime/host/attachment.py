@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Collection, Mapping, Sequence
-from functools import partial
+from typing import Any
 
 from replicasim._ir.ir import Ir
 from replicasim._ir.streams import Stream
@@ -17,6 +17,7 @@ from replicasim._runtime.host.streams import HostStaging, HostStreams
 from replicasim._runtime.host.variables import HostVariables, set_host_copies
 from replicasim._runtime.launch import environment
 from replicasim._runtime.launch.start import controller_for
+from replicasim._support import script_context
 from replicasim._support.arrays import Array
 from replicasim.errors import ProgramError
 
@@ -33,7 +34,6 @@ class Attachment:
         with lock_of(controller_for if program.replicas > 1 else self):
             self._controller = controller_for(program)
             self._loaded = self._controller.load(program)
-        self._command = partial(self._controller.command, self._loaded)
         self._runs = 0
         # Whether a run has changed the replicas' variables since they were last fetched.
         self._stale = False
@@ -99,6 +99,8 @@ class Attachment:
             raise damage.error()
         self._controller.check_reachable()
         self._staging.pack(inputs)
+        for hook in script_context.current().on_command:
+            hook(self._program, "step", self._staging.inboxes[:, None])
         self._unfinished = True
         try:
             reports = self._controller.run(self._loaded, self._staging)
@@ -117,6 +119,11 @@ class Attachment:
     def close(self, cause: BaseException | None) -> None:
         if self._controller.is_reachable:
             self._controller.close(self._loaded, cause)
+
+    def _command(self, name: str, arguments: Sequence[Sequence[Any]] = ()) -> list[Any]:
+        for hook in script_context.current().on_command:
+            hook(self._program, name, arguments)
+        return self._controller.command(self._loaded, name, arguments)
 
     def _damaged(self) -> Damage | None:
         if self._unfinished:

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
@@ -65,6 +66,10 @@ class Random(Op):
     # Kinds of op that are given one seed still draw unrelated numbers.
     stream: ClassVar[int]
 
+    @property
+    def draws(self) -> bool:
+        return True
+
     def check(self, *inputs: TensorSpec) -> None:
         if not _is_seed(inputs[-1]):
             raise ProgramError("the seed must be uint32, of shape (2,).")
@@ -93,6 +98,13 @@ class Dropout(Random):
     shape: Shape
     float_only = True
     stream = 0
+
+    @property
+    def draws(self) -> bool:
+        return self.ratio > 0
+
+    def without_dropout(self) -> Op:
+        return replace(self, ratio=0.0)
 
     def infer(self, x: TensorSpec, seed: TensorSpec) -> TensorSpec:
         if not broadcasts_to(self.shape, x.shape):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -130,10 +130,20 @@ class Options:
         return LogicalWork(KernelKind.ATTENTION, flops, query.dtype, product)
 
 
-class Attention(Op):
+class _WithOptions(Op):
+    options: Options
+
+    @property
+    def draws(self) -> bool:
+        return self.options.dropout > 0
+
+    def without_dropout(self) -> Op:
+        return replace(self, options=replace(self.options, dropout=0.0))
+
+
+class Attention(_WithOptions):
     """Also gives what its gradient reuses: each query's log-sum-exp."""
 
-    options: Options
     float_only = strided = True
 
     @property
@@ -169,10 +179,9 @@ class Attention(Op):
         return gradients
 
 
-class AttentionGrad(FusedGradient):
+class AttentionGrad(_WithOptions, FusedGradient):
     """Takes the result's gradient, the result, the log-sum-exp, and then the forward inputs."""
 
-    options: Options
     strided = True
 
     @property

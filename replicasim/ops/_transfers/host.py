@@ -49,6 +49,10 @@ class HostLoad(Transfer):
 
 
 class HostStore(Transfer):
+    @property
+    def stream_written(self) -> str:
+        return self.stream
+
     def infer(self, t: TensorSpec) -> tuple[()]:
         return ()
 

@@ -1,0 +1,158 @@
+"""Running a script at two replica counts, and comparing its sessions."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from numbers import Integral
+
+from replicasim import compat
+from replicasim._compare.capture import NotComparable
+from replicasim._compare.comparison import Comparison, Difference
+from replicasim._compare.judge.layouts import Declared
+from replicasim._compare.judge.verdict import judge
+from replicasim._compare.sessions.journal import Journal, ScriptRun, observe
+from replicasim._compare.sessions.replay import capture
+from replicasim._support import script_context
+from replicasim._support.scripts import afresh, run_as_main
+from replicasim._support.words import counted, did_you_mean
+from replicasim.errors import LaunchError
+
+
+def compare(
+    script: str | os.PathLike[str] | Callable[..., object],
+    args: Sequence[object] = (),
+    *,
+    replicas: int,
+    against: int = 1,
+    steps: int = 3,
+    layouts: Mapping[str, str] | None = None,
+    dropout: bool = True,
+    session: int | None = None,
+) -> Comparison:
+    """Run a script, or call a function, at two replica counts, and say where the runs first part.
+
+    It must take its count from `available_replicas()`. A step is one `Session.run`. `layouts` says,
+    by name, how the parts of a variable or an output make the whole, where that cannot be worked
+    out. The result is true only if the runs agree, so a test is `assert compare(...)`.
+    """
+    counts = {"replicas": replicas, "against": against, "steps": steps, "session": session or 1}
+    for name, count in counts.items():
+        if not isinstance(count, Integral) or count < 1:
+            raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}.")
+    if replicas == against:
+        raise ValueError(f"Both runs would have {counted(replicas, 'replica')}. Give two counts.")
+    if isinstance(args, str):
+        raise TypeError(f"args must be a list of arguments, such as {args.split()!r}.")
+    declared = {name: Declared.parse(text) for name, text in (layouts or {}).items()}
+    if script_context.current().instance:
+        raise LaunchError("compare cannot run on every rank of a job. Run it without a launcher.")
+    start: Callable[[], object]
+    if callable(script):
+        start = partial(script, *args)
+    else:
+        with open(script, "rb") as file:
+            start = partial(_run_file, os.fspath(script), file.read(), list(map(str, args)))
+    try:
+        runs = [observe(start, count, steps, session) for count in (against, replicas)]
+        _check_names(declared, runs)
+        found = _compare_sessions(runs[0], runs[1], declared, dropout, session)
+    except (NotComparable, LaunchError) as reason:
+        message, *details = str(reason).split("\n")
+        return Comparison(
+            "not compared", replicas, against, 0, Difference("not-run", message, tuple(details))
+        )
+    return found if dropout else replace(found, notes=[*found.notes, "Dropout was off."])
+
+
+def _run_file(path: str, source: bytes, args: Sequence[str]) -> None:
+    main, argv = sys.modules["__main__"], sys.argv
+    compat.install()
+    try:
+        with afresh():
+            run_as_main(path, source, args)
+    finally:
+        sys.modules["__main__"], sys.argv = main, argv
+
+
+def _check_names(declared: Mapping[str, Declared], runs: Sequence[ScriptRun]) -> None:
+    programs = [journal.compiled.program for run in runs for journal in run.journals]
+    names = {
+        slot.name
+        for p in programs
+        for slots in (p.variables, p.inputs, p.outputs)
+        for slot in slots
+    }
+    if programs and (unknown := declared.keys() - names):
+        name = min(unknown)
+        raise NotComparable(
+            f"A layout is declared for '{name}', but no variable or stream has that "
+            f"name.{did_you_mean(name, names)}"
+        )
+
+
+def _pairs(
+    reference: ScriptRun, subject: ScriptRun, session: int | None
+) -> Iterator[tuple[Journal, Journal]]:
+    theirs, ours = ([j for j in run.journals if j.steps] for run in (reference, subject))
+    if not (theirs and ours):
+        which = f"Session {session}" if session else "a Session"
+        raise NotComparable(f"The script never runs {which}, so there is no step to compare.")
+    if len(theirs) != len(ours):
+        raise NotComparable(
+            f"The script runs {counted(len(theirs), 'Session')} at one count and {len(ours)} at "
+            "the other. Choose one with --session."
+        )
+    pairs = list(zip(theirs, ours, strict=True))
+    counts = [(a.compiled.program.replicas, b.compiled.program.replicas) for a, b in pairs]
+    if all(a == b for a, b in counts):
+        raise NotComparable(
+            f"The Ir ignores available_replicas(): it has {counted(counts[0][0], 'replica')} in "
+            "both runs. "
+            "Use Ir(replication=replicasim.available_replicas())."
+        )
+    return (pair for pair, (a, b) in zip(pairs, counts, strict=True) if a != b)
+
+
+def _compare_sessions(
+    reference: ScriptRun,
+    subject: ScriptRun,
+    declared: Mapping[str, Declared],
+    dropout: bool,
+    session: int | None,
+) -> Comparison:
+    """The first comparison that does not pass, or else all of them as one."""
+    passed: list[Comparison] = []
+    notes, has_trained = [], False
+    for theirs, ours in _pairs(reference, subject, session):
+        steps = min(len(theirs.steps), len(ours.steps))
+        captures = capture(theirs, ours, steps, dropout), capture(ours, theirs, steps, dropout)
+        captures[0].printed, captures[1].printed = reference.printed, subject.printed
+        found = judge(*captures, declared)
+        which = f"Session {ours.number} ({ours.source})"
+        if found and len(theirs.steps) != len(ours.steps):
+            counts = (
+                f"{counted(len(theirs.steps), 'time')} at one count and {len(ours.steps)} at the "
+                "other"
+            )
+            raise NotComparable(
+                f"{which} runs {counts}. To compare only the first steps, pass --steps {steps}."
+            )
+        if has_trained and found.difference and found.difference.code == "different-data":
+            notes.append(
+                f"{which} was not compared: it starts from earlier results, which rounding has "
+                "moved."
+            )
+        elif not found:
+            return replace(
+                found, notes=[*found.notes, *[f"This is in {which}."] * (ours.number > 1)]
+            )
+        else:
+            passed.append(found)
+        has_trained |= ours.trains
+    return replace(
+        max(passed, key=lambda one: one.steps),
+        results=[result for one in passed for result in one.results],
+        notes=[*(note for one in passed for note in one.notes), *notes],
+    )

@@ -1,0 +1,1 @@
+"""Matching and judging two captures, whatever made them."""

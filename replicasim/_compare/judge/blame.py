@@ -1,0 +1,205 @@
+"""From results that differ, back to the first line that does."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
+
+import numpy as np
+
+from replicasim._compare.capture import Captured, Kind
+from replicasim._compare.comparison import Difference
+from replicasim._compare.judge.graph import reachable
+from replicasim._compare.judge.hidden import hidden_by
+from replicasim._compare.judge.layouts import regular_layouts
+from replicasim._compare.judge.numbers import finite, is_varied, joined, rms, size_of
+from replicasim._compare.judge.relations import Counterpart, Match, Relations
+from replicasim._compare.judge.wording import (
+    REORDERED,
+    How,
+    difference_at,
+    group_name,
+    how_differs,
+    named,
+    percent,
+    scaled,
+    sums,
+)
+from replicasim._support.arrays import Array
+from replicasim._support.words import replica_list
+
+_OFF = (Match.REORDERED, Match.SCALED, Match.DIFFERENT)
+
+
+class Trail:
+    """The tensors that do not match, from which some that differ were made."""
+
+    def __init__(self, ends: Sequence[Captured], relations: Relations) -> None:
+        self._relations, self._graph, self._ends = relations, relations.ours, ends
+        self._harmless: dict[Captured, bool] = {}
+        self.first = self._first(self._graph.in_order(self.behind(ends)))
+
+    def behind(self, tensors: Sequence[Captured]) -> set[Captured]:
+        return reachable(
+            tensors, lambda t: (p for p in t.parents if not self._relations.matches(p))
+        )
+
+    def _first(self, trail: Sequence[Captured]) -> Captured:
+        suspects = (
+            t for t in trail if self._relations[t].match in _OFF and not self._is_local_mean(t)
+        )
+        unmatched = (t for t in trail if self._relations[t].match is Match.UNMATCHED)
+        for candidates in (suspects, unmatched):
+            if first := next((t for t in candidates if not self._is_harmless(t)), None):
+                return first
+        return self._ends[0]
+
+    def _is_local_mean(self, tensor: Captured) -> bool:
+        """A mean over a replica's own samples makes their gradients as many times too large."""
+        relation = self._relations[tensor]
+        if relation.match is not Match.SCALED or relation.reduction or tensor.over:
+            return False
+        ways = (groups for groups, _ in sums(tensor.values, self._relations.ways(tensor)))
+        is_piece = relation.counterpart and tensor.elements < relation.counterpart.own[0].size
+        is_last = any(
+            child.kind is Kind.VARIABLE
+            for t in self._graph.children[tensor]
+            for child in (t, *self._graph.children[t])
+        )
+        return (
+            bool(is_piece)
+            and not is_last
+            and any(len(groups[0]) == round(relation.factor, 3) for groups in ways)
+        )
+
+    def _is_harmless(self, tensor: Captured) -> bool:
+        """Whether something that was made from it matches, so that it differs by design."""
+        pending, seen = [tensor], {tensor}
+        for current in pending:
+            for child in self._graph.children[current]:
+                if (
+                    child in seen
+                    or child.step != tensor.step
+                    or not child.values
+                    or self._harmless.get(child) is False
+                ):
+                    continue
+                seen.add(child)
+                if not self._relations.matches(child):
+                    pending.append(child)
+                elif is_varied(joined(child.values.values())) and not hidden_by(
+                    child, self._relations
+                ):
+                    return True
+        self._harmless |= dict.fromkeys(pending, False)
+        return False
+
+    def random_cause(self) -> Captured | None:
+        """The random op that the difference starts at, if it does."""
+        for tensor in self._graph.in_order(self.behind([self.first])):
+            is_suspect = tensor is self.first or self._relations[tensor].match is Match.UNMATCHED
+            if tensor.seeds is not None and is_suspect:
+                return tensor
+        return None
+
+    def explained(self, hows: Mapping[Captured, How], *more: str) -> Difference:
+        """`hows` says how the ends differ."""
+        first, relations = self.first, self._relations
+        how = hows.get(first) or describe(first, relations)
+        subject, details = named(first), list(self._context(first))
+        # The op that writes a variable says no more than the variable's change does.
+        end = next((end for end in hows if end is first or first in end.parents), None)
+        if end and (end.kind is Kind.VARIABLE or end is first):
+            how, subject = hows[end], _changed(end)
+        elif hows:
+            end = next(iter(hows))
+            details.append(f"After it, {_changed(end)} is {hows[end].text}.")
+        return difference_at(first, how.code, f"{subject} is {how.text}.", *details, *more)
+
+    def _context(self, tensor: Captured) -> Iterator[str]:
+        relations = self._relations
+        for parent in tensor.parents[:4] if not tensor.over else ():
+            if relations[parent].match is Match.PARTIAL:
+                yield (
+                    f"It reads {named(parent)} at {parent.site.source}, of which each replica has "
+                    "only a part: "
+                    f"the reference is the {relations[parent].reduction}."
+                )
+        behind = self._graph.in_order(self.behind([tensor]) - {tensor})
+        unmatched = (t for t in behind if relations[t].match is Match.UNMATCHED and t.roundoff)
+        if first := next((t for t in unmatched if not self._is_harmless(t)), None):
+            yield (
+                f"It comes from {named(first)} at {first.site.source}, which matches nothing in "
+                "the reference."
+            )
+        earlier = self._graph.in_order(t for t in self._graph.ancestors(tensor.parents) if t.over)
+        if moved := next(
+            (t for t in reversed(earlier) if relations[t].match is Match.REORDERED), None
+        ):
+            yield f"Before it, {named(moved)} at {moved.site.source} is {REORDERED.text}."
+
+
+def _changed(end: Captured) -> str:
+    return f"the change to {named(end)}" if end.kind is Kind.VARIABLE and end.step else named(end)
+
+
+def shares_masks(tensor: Captured, relations: Relations) -> str | None:
+    """What is wrong with a random op's seeds, whatever the reference's are."""
+    seeds = tensor.seeds or {}
+    operands = [p for p in tensor.parents if p.roundoff and p.values.keys() >= seeds.keys()]
+    for a, b in combinations(tensor.values.keys() & seeds.keys(), 2):
+        same_result = np.array_equal(tensor.values[a], tensor.values[b])
+        if tensor.is_dropout and seeds[a] == seeds[b] and not same_result:
+            alike = replica_list(r for r in seeds if seeds[r] == seeds[a])
+            return f"{alike} have different data but one seed, so they all draw the same mask"
+        same_operands = operands and all(np.array_equal(p.values[a], p.values[b]) for p in operands)
+        if (
+            same_operands
+            and not same_result
+            and all(relations[p].match is Match.EQUAL for p in operands)
+        ):
+            return f"{replica_list([a, b])} have the same data but different seeds, so they part"
+    return None
+
+
+def describe(tensor: Captured, relations: Relations) -> How:
+    match, counterpart, factor, reduction = relations[tensor]
+    ways = relations.ways(tensor)
+    if match is Match.REORDERED:
+        return REORDERED
+    if match is Match.SCALED:
+        how = scaled(factor, ways, tensor.over.size if tensor.over else 0)
+        return how._replace(text=f"such that its {reduction} is {how.text}") if reduction else how
+    if counterpart is None:
+        return How("different", "unlike any tensor of the reference")
+    noise = tensor.noise + counterpart.noise
+    found = {replica: finite(array) for replica, array in tensor.values.items()}
+    closest = {replica: _closest(array, counterpart) for replica, array in found.items()}
+    expected = {replica: array for replica, array in closest.items() if array is not None}
+    if len(expected) < len(found):
+        return How("different", "not made of the reference's values")
+    how = how_differs(found, expected, noise, ways)
+    if how.text.endswith("away from the reference") or tensor.elements == 1:
+        for groups, totals in sums(found, ways):
+            if (
+                (whole := _closest(totals[0], counterpart)) is not None
+                and whole.size == counterpart.own[0].size
+                and size_of(whole)
+            ):
+                total, mean = (
+                    percent(rms(totals[0] / d - whole) / size_of(whole))
+                    for d in (1, len(groups[0]))
+                )
+                parts = f"its sum over {group_name(groups)} is {total} away, and its mean {mean}"
+                return how._replace(text=f"{how.text}, and is no part of it either: {parts}")
+    return how
+
+
+def _closest(array: Array, counterpart: Counterpart) -> Array | None:
+    """Of the reference's tensors and their pieces, the one most like this array."""
+    pieces = (
+        whole.ravel()[index].reshape(array.shape)
+        for whole in counterpart.arrays[:64]
+        if whole.size % array.size == 0 and whole.size <= 64 * array.size and whole.size
+        for layout in regular_layouts(whole.shape, [array.shape] * (whole.size // array.size))
+        for index in layout.indices
+    )
+    return min(pieces, key=lambda piece: rms(piece - array), default=None)

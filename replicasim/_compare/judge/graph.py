@@ -1,0 +1,55 @@
+"""Questions about which of a capture's tensors were made from which."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from functools import cached_property
+
+from replicasim._compare.capture import Capture, Captured, Kind
+
+
+def reachable(
+    start: Iterable[Captured], neighbours: Callable[[Captured], Iterable[Captured]]
+) -> set[Captured]:
+    """These tensors, their neighbours, and so on."""
+    pending = list(start)
+    found = set(pending)
+    for tensor in pending:
+        new = [other for other in neighbours(tensor) if other not in found]
+        found.update(new)
+        pending += new
+    return found
+
+
+class Graph:
+    def __init__(self, capture: Capture) -> None:
+        self.capture = capture
+        self.order = {tensor: position for position, tensor in enumerate(capture.tensors)}
+        self.children: defaultdict[Captured, list[Captured]] = defaultdict(list)
+        # The computed tensors of each step, by their line and op, and by their whole site.
+        self.at: defaultdict[tuple[int, Hashable], list[Captured]] = defaultdict(list)
+        for tensor in capture.tensors:
+            for parent in tensor.parents:
+                self.children[parent].append(tensor)
+            if tensor.kind is Kind.INTERMEDIATE and tensor.values:
+                self.at[tensor.step, tensor.site.line].append(tensor)
+                self.at[tensor.step, tensor.site].append(tensor)
+
+    def ancestors(self, tensors: Iterable[Captured]) -> set[Captured]:
+        return reachable(tensors, lambda tensor: tensor.parents)
+
+    def descendants(self, tensors: Iterable[Captured]) -> set[Captured]:
+        return reachable(tensors, self.children.__getitem__)
+
+    def in_order(self, tensors: Iterable[Captured]) -> list[Captured]:
+        return sorted(tensors, key=self.order.__getitem__)
+
+    @cached_property
+    def learnt(self) -> set[Captured]:
+        """What depends on a float variable that steps write to, as counts and settings do not."""
+        written = (v for v in self.capture.variables if v.states[-1].parents != v.states[:1])
+        return self.descendants(v.states[0] for v in written if v.states[0].roundoff)
+
+    def is_running_sum(self, tensor: Captured) -> bool:
+        """Whether only its own line reads it, as with all but the last value of an accumulator."""
+        children = self.children[tensor]
+        return bool(children) and all(child.site.line == tensor.site.line for child in children)

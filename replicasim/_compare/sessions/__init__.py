@@ -1,0 +1,1 @@
+"""Capturing the tensors of a script that uses Sessions."""

@@ -1,0 +1,185 @@
+"""The passes that make a program keep its tensors, and compute them in float64."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from replicasim import dtypes
+from replicasim._compare.capture import NotComparable, nudged
+from replicasim._ir.op import Copy, Op
+from replicasim._ir.replica import Replica
+from replicasim._ir.spec import TensorSpec
+from replicasim._passes.copies import remove_copies
+from replicasim._passes.finish import finish
+from replicasim._passes.inline.emitter import temporary
+from replicasim._passes.prune import prune
+from replicasim._program.program import Block, Program, Step
+from replicasim._program.storage import Buffer, View
+from replicasim._support.arrays import Array, Call, as_float64
+
+# Over all steps and replicas. Past this, the largest intermediate tensors are left out.
+MOST_VALUES = 2**26
+MOST_EXECUTIONS = 10**6
+
+_NOTHING = np.zeros(0)
+
+
+class Keep(Op):
+    """Hands its input, if it has one, to the host."""
+
+    number: int
+    strided = moves_data = True
+
+    def bind(self, replica: Replica, x: Array = _NOTHING) -> Iterable[Call]:
+        yield partial(replica.keep, self.number, x)
+
+
+class Nudge(Op):
+    """A copy in float64 that is moved by one rounding."""
+
+    strided = moves_data = True
+
+    def compute(self, x: Array) -> Array:
+        return nudged(x)
+
+
+class Tap(NamedTuple):
+    """One thing that is kept each time that a step runs."""
+
+    step: Step
+    view: View
+    # If not, it only shows that the step ran.
+    has_values: bool
+    is_seed: bool = False
+
+
+def is_float(dtype: dtypes.dtype) -> bool:
+    return dtype.is_floating_point and not dtype._is_float8
+
+
+class Tapped:
+    """A program as it was written, with nothing merged or fused, that keeps what it computes."""
+
+    def __init__(self, written: Program, steps: int, dropout: bool) -> None:
+        program = written.in_each_role(lambda part: remove_copies(prune(part)))
+        if not dropout:
+            program = program.with_steps(lambda step: replace(step, op=step.op.without_dropout()))
+        self.plain = program
+        self.taps: list[Tap] = []
+        # The most elements in an intermediate tensor that is kept, or None if all are.
+        self.largest = _largest_kept(program, steps)
+        self._program = program.with_blocks(self._tapped)
+
+    def native(self) -> Program:
+        return self._program.in_each_role(finish)
+
+    def exact(self) -> Program:
+        return self._widened(_Widening(as_float64, Copy()))
+
+    def nudged(self, constant: Callable[[Array], Array]) -> Program:
+        """`constant` gives the values of each float constant."""
+        return self._widened(_Widening(constant, Nudge()))
+
+    def _widened(self, widening: "_Widening") -> Program:
+        slots = (replace(slot, view=widening.view(slot.view)) for slot in self._program.variables)
+        program = replace(self._program.with_blocks(widening.block), variables=tuple(slots))
+        return program.in_each_role(finish)
+
+    def _tapped(self, block: Block) -> Iterator[Step]:
+        for step in block:
+            if step.op.draws:
+                for seed in (view for view in step.inputs if view.spec.dtype is dtypes.uint32):
+                    yield self._keep(Tap(step, seed, has_values=True, is_seed=True))
+            yield step.with_blocks(self._tapped)
+            for view in _results(step):
+                fits = self.largest is None or view.spec.nelms <= self.largest
+                streams = bool(step.op.stream_read or step.op.stream_written)
+                yield self._keep(Tap(step, view, streams or (fits and _computes(step))))
+
+    def _keep(self, tap: Tap) -> Step:
+        self.taps.append(tap)
+        return Step(Keep(len(self.taps) - 1), (tap.view,) * tap.has_values, (), tap.step.source)
+
+
+def _results(step: Step) -> tuple[View, ...]:
+    return step.inputs if step.op.stream_written else step.outputs
+
+
+def _computes(step: Step) -> bool:
+    """A copy, or an update of part of a larger tensor, makes no value that is not kept already."""
+    op, in_place = step.op, not set(step.outputs).isdisjoint(step.inputs)
+    return not (type(op) is Copy or (op.moves_data and op.over is None and in_place))
+
+
+def _largest_kept(program: Program, steps: int) -> int | None:
+    values: Counter[int] = Counter()
+    executions = 0
+    for part in program.by_role():
+        for step, count in _executions(part.run, steps):
+            executions += count
+            for view in _results(step) if _computes(step) else ():
+                values[view.spec.nelms] += view.spec.nelms * count * len(part.members)
+    if executions > MOST_EXECUTIONS:
+        raise NotComparable(
+            f"These steps run {executions:,} ops, and the limit is {MOST_EXECUTIONS:,}. "
+            "Compare fewer steps, or a smaller model."
+        )
+    room, largest = MOST_VALUES, 0
+    for size in sorted(values):
+        if (room := room - values[size]) < 0:
+            return largest
+        largest = size
+    return None
+
+
+def _executions(block: Block, count: int) -> Iterator[tuple[Step, int]]:
+    for step in block:
+        yield step, count
+        for nested in step.blocks:
+            yield from _executions(nested, count * (step.op.repeats or 1))
+
+
+class _Widening:
+    def __init__(self, constant: Callable[[Array], Array], load: Op) -> None:
+        self._constant, self._load = constant, load
+        self._buffers: dict[Buffer, Buffer] = {}
+
+    def view(self, view: View) -> View:
+        buffer = view.buffer
+        if not is_float(buffer.spec.dtype):
+            return view
+        if buffer not in self._buffers:
+            data = None if buffer.data is None else self._constant(buffer.data)
+            self._buffers[buffer] = replace(buffer, spec=_wide(buffer.spec), data=data)
+        return View(self._buffers[buffer], view.window, view.name, _wide(view.spec), view.path)
+
+    def block(self, block: Block) -> Iterator[Step]:
+        for step in block:
+            inputs, outputs = (
+                tuple(map(self.view, step.inputs)),
+                tuple(map(self.view, step.outputs)),
+            )
+            is_draw = step.op.draws and inputs == step.inputs
+            # Streams keep their dtypes, and so do draws, whose numbers depend on theirs.
+            if step.op.stream_written:
+                narrow = _like(step.inputs[0])
+                yield Step(Copy(), inputs, (narrow,), step.source)
+                yield replace(step, inputs=(narrow,))
+            elif outputs != step.outputs and (step.op.stream_read or is_draw):
+                narrow = _like(step.outputs[0])
+                yield replace(step, outputs=(narrow,))
+                yield Step(self._load, (narrow,), outputs, step.source)
+            else:
+                yield replace(step, inputs=inputs, outputs=outputs).with_blocks(self.block)
+
+
+def _wide(spec: TensorSpec) -> TensorSpec:
+    return TensorSpec(spec.shape, dtypes.float64, spec.meta_shape)
+
+
+def _like(view: View) -> View:
+    return temporary(view.name, view.spec, view.buffer.placement)
