@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from numbers import Integral
 
-from replicasim import compat
 from replicasim._compare.capture import NotComparable
 from replicasim._compare.comparison import Comparison, Difference
 from replicasim._compare.judge.layouts import Declared
@@ -68,7 +67,6 @@ def compare(
 
 def _run_file(path: str, source: bytes, args: Sequence[str]) -> None:
     main, argv = sys.modules["__main__"], sys.argv
-    compat.install()
     try:
         with afresh():
             run_as_main(path, source, args)
