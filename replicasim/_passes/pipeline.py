@@ -22,6 +22,9 @@ from replicasim._program.inlined import Inlined
 from replicasim._program.options import Options
 from replicasim._program.program import Program
 
+# These see one role at a time, after pruning and before any collective moves.
+_SIMPLIFYING_PASSES = (remove_copies, fold_means)
+
 
 @dataclass(frozen=True)
 class Compiled:
@@ -60,8 +63,10 @@ def compile_steps(ir: Ir, options: Options) -> Program:
 
 def _simplified(written: Program) -> Program:
     # Roles were pruned when they were assigned.
-    pruned = written if written.roles else prune(written)
-    return pruned.in_each_role(lambda part: fold_means(remove_copies(part)))
+    program = written if written.roles else prune(written)
+    for simplify in _SIMPLIFYING_PASSES:
+        program = program.in_each_role(simplify)
+    return program
 
 
 @contextmanager
