@@ -12,9 +12,10 @@ from replicasim._cost.accelerator import Accelerator
 from replicasim._cost.fusion import charges
 from replicasim._cost.prices import style_of
 from replicasim._cost.timeline.calls import Calls, Freedom
-from replicasim._cost.timeline.devices import Device, Span, play
+from replicasim._cost.timeline.devices import Device, Span
 from replicasim._cost.timeline.memory import MemorySplit, peak_memory
 from replicasim._cost.timeline.ordering import ordered
+from replicasim._cost.timeline.playing import play
 from replicasim._cost.timeline.script import Catalogue, Script
 from replicasim._cost.timeline.tariff import Tariff
 from replicasim._cost.timeline.tasks import write_out

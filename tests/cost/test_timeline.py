@@ -147,17 +147,19 @@ def test_gradients_summed_after_a_loop_travel_during_its_last_trip(trips):
     assert in_products(ir, reducing_in(0.5), overlap="model")[0] == approx(4 * trips + 2)
 
 
-def test_nested_loops_take_no_longer_to_price_than_short_ones():
+@pytest.mark.parametrize("count, depth", [(1000, 4), (2, 36), (5, 16)])
+def test_nested_loops_take_no_longer_to_price_than_short_ones(count, depth):
     def nest(depth, x, w):
         if depth:
-            repeat(1000, lambda x, w: nest(depth - 1, x, w), x, w)
+            repeat(count, lambda x, w: nest(depth - 1, x, w), x, w)
         else:
             var_updates.copy_var_update_(x, all_reduce(x @ w))
 
     with building() as ir:
-        nest(4, x := loaded(), matrix())
+        nest(depth, x := loaded(), matrix())
         store(x, "y")
-    assert in_products(ir, reducing_in(2)) == approx((3e12, 1e12, 2e12), rel=1e-6)
+    trips = count**depth
+    assert in_products(ir, reducing_in(2)) == approx((3 * trips, trips, 2 * trips), rel=1e-6)
 
 
 def test_a_long_collective_hides_behind_many_short_trips():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Sequence, Set
 
@@ -27,8 +28,11 @@ def hoisted(tasks: Sequence[Task], calls: Calls, sealed: Set[Step]) -> list[Task
 
     def first_use(call: Task, before: int) -> int:
         """The place just ahead of the first task that waits for a call."""
-        uses = (written[task] for value in call.writes for task in calls.users[value])
-        return min(min((at for at in uses if at > written[call]), default=before), before) - 1
+        for users in (calls.users[value] for value in call.writes):
+            following = bisect_right(users, written[call], key=written.__getitem__)
+            if following < len(users):
+                before = min(before, written[users[following]])
+        return before - 1
 
     for position, task in enumerate(tasks):
         if task.kind in MARKS:

@@ -24,7 +24,7 @@ from replicasim._program.program import Step
 
 def ordered(tasks: Sequence[Task], calls: Calls) -> list[Task | Wait]:
     # Nothing crosses into the middle trips of these loops, or out of them.
-    sealed = {t.step for t in tasks if t.kind is Kind.MIDDLE and t.trips == t.step.op.repeats}
+    sealed = {t.step for t in tasks if t.kind is Kind.MIDDLE and t.is_whole_loop}
     expected = list(_middle_trips(tasks))
     while True:
         order = Waiting(calls, sealed).place(hoisted(tasks, calls, sealed))

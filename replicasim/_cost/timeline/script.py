@@ -79,6 +79,9 @@ class Stretch(Post):
     instructions: Sequence[Instruction]
     # The stream that must be free for that call.
     stream: int | None = None
+    # It leads into, or ends a trip of, a loop that meets no one and whose trips are all the same.
+    opens: bool = False
+    closes: bool = False
 
 
 class Script:
@@ -150,23 +153,30 @@ class Script:
         bodies: list[list[Post | Repeated]] = [[]]
         instructions: list[Instruction] = []
 
-        def end(channels: Sequence[Channel], stream: int | None = None) -> None:
-            bodies[-1].append(Stretch(channels, tuple(instructions), stream))
+        # For each open loop, the stretch before it, and the meetings that came before.
+        entries: list[tuple[Stretch, int]] = []
+        met = 0
+
+        def end(channels: Sequence[Channel], stream: int | None = None) -> Stretch:
+            bodies[-1].append(stretch := Stretch(channels, tuple(instructions), stream))
             instructions.clear()
+            return stretch
 
         for item in self._items:
             if not isinstance(item, Task):
                 instructions.append(item)
             elif item.kind is Kind.MIDDLE:
-                end(alone)
+                entries.append((end(alone), met))
                 bodies.append([])
             elif item.kind is Kind.LAST:
-                end(alone)
+                entry, met_before = entries.pop()
+                entry.opens = end(alone).closes = item.is_whole_loop and met == met_before
                 body = bodies.pop()
                 bodies[-1].append(Repeated(item.trips, body))
             elif item.kind not in MARKS and item.step in shared:
                 grouping = item.step.grouping
                 for channels in meetings(item.step):
                     end(channels, self._catalogue.streams.number(grouping) if grouping else None)
+                    met += 1
         end(alone)
         return bodies[0]

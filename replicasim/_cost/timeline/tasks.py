@@ -57,6 +57,11 @@ class Task:
     def __post_init__(self) -> None:
         self.uses = tuple({*self.reads, *self.writes})
 
+    @property
+    def is_whole_loop(self) -> bool:
+        """Whether it marks a loop that is written once, so that nothing crosses its edges."""
+        return self.kind in MARKS and self.trips == self.step.op.repeats
+
 
 @dataclass
 class Values:
