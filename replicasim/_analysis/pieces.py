@@ -1,8 +1,7 @@
 """Which values are pieces of one tensor: along which axis, and cut by which groupings in turn.
 
 A piece starts at an op that cuts, at a sharded variable, or where an equal tensor is multiplied by
-each member's own weight, as in a column-parallel layer. Where an op does not say what becomes of
-the axis, nothing more is known.
+each member's own weight, as in a column-parallel layer. It follows the ops' routes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -41,6 +40,8 @@ class Pieces:
     def __init__(self, equality: Equality, updates: Updates) -> None:
         self._equality, self._updates = equality, updates
         self._cuts: dict[SsaValue, tuple[Cut, ...]] = {}
+        # The steps that pair the elements of several pieces, with the cuts of each.
+        self.meetings: dict[SsaValue, list[list[Along]]] = {}
         for value in equality.ssa.all:
             is_cut = value.variable or (value.step and value.step.op.cut_axis is not None)
             if is_cut or _may_be_product(value) or not self._cuts.keys().isdisjoint(value.inputs):
@@ -92,17 +93,29 @@ class Pieces:
                 yield cut._replace(span=run * prod(shape[axis + 1 :]))
 
     def _routed(self, value: SsaValue) -> Iterator[Along]:
-        assert value.view
+        assert value.step and value.view
         cuts = [self.read(given, view, guesses=True) for view, given in value.operands]
         if _may_be_product(value):
             cuts = [own or self._of_weight(value, index) for index, own in enumerate(cuts)]
         if not any(cuts):
             return
-        for view, own, route in zip(value.reads, cuts, routes_of(value), strict=True):
-            for along in own:
-                axis = route.axes[along.axis]
-                if axis is not None and value.view.spec.shape[axis] == view.spec.shape[along.axis]:
-                    yield along._replace(axis=axis)
+        shape, routes = value.view.spec.shape, routes_of(value)
+        # A fused op, such as a norm or attention, that gives no axes but keeps an input's shape.
+        is_fused = not value.step.op.moves_data and all(set(r.axes) <= {None} for r in routes)
+        carried = []
+        for view, own, route in zip(value.reads, cuts, routes, strict=True):
+            axes = range(len(shape)) if is_fused and view.spec.shape == shape else route.axes
+            moved = ((along, axes[along.axis]) for along in own)
+            carried.append(
+                [
+                    along._replace(axis=axis)
+                    for along, axis in moved
+                    if axis is not None and shape[axis] == view.spec.shape[along.axis]
+                ]
+            )
+            yield from carried[-1]
+        if len(known := [own for own in carried if own]) > 1:
+            self.meetings[value] = known
 
     def _of_weight(self, product: SsaValue, index: int) -> list[Along]:
         """The other operand is whole along the axis that is contracted, so the cut is across it."""

@@ -6,7 +6,8 @@ from replicasim._analysis.equality import Equality
 from replicasim._analysis.findings.copies import counted_copies
 from replicasim._analysis.findings.divergence import divergences
 from replicasim._analysis.findings.finding import Finding, is_silenced
-from replicasim._analysis.findings.mixing import misordered_gathers, reduced_pieces
+from replicasim._analysis.findings.mixing import reduced_pieces
+from replicasim._analysis.findings.ordering import mismatched_pieces, misordered_gathers
 from replicasim._analysis.findings.padding import padded_reductions
 from replicasim._analysis.findings.rebinding import unwritten_variables
 from replicasim._analysis.findings.redundancy import redundant_collectives
@@ -23,6 +24,7 @@ _SEARCHES = (
     reduced_pieces,
     counted_copies,
     misordered_gathers,
+    mismatched_pieces,
     mixed_reductions,
     shared_seeds,
     unsummed_partials,

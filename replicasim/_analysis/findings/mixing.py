@@ -1,8 +1,6 @@
-"""Collectives that add up different pieces of a tensor, or put them together in another order."""
+"""Collectives that add up different pieces of a tensor."""
 
-import math
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Iterator
 
 from replicasim._analysis.findings.finding import Finding, finding
 from replicasim._analysis.findings.wording import described, groups_named, some_replicas
@@ -10,7 +8,6 @@ from replicasim._analysis.forms import Forms
 from replicasim._analysis.linearity import routes_of
 from replicasim._analysis.partitions import Partition
 from replicasim._analysis.ssa import SsaValue, reached
-from replicasim._ir.grouping import Grouping
 from replicasim._program.program import VariableSlot
 
 
@@ -140,43 +137,3 @@ def _narrower(groups: Partition, holders: Partition) -> str:
     if not groups.overlaps(holders):
         return "No two of them hold the same piece, so remove this reduction, or change its groups."
     return f"Reduce only among those that hold the same piece: {groups_named(groups & holders)}."
-
-
-def misordered_gathers(forms: Forms) -> Iterator[Finding]:
-    order_of = cache(_order)
-    for value in forms.collectives:
-        step, view = value.step, value.reads[0]
-        assert step and step.op.over
-        if step.op.gathered_axis is None or not (cuts := forms.pieces.gathered(value)):
-            continue
-        order = order_of(step.op.over, tuple(along.cut.grouping for along in cuts))
-        is_copies = forms.equality.holds(value.inputs[0], forms.groups_of(value))
-        # Members that have the same place in different tensors are joining those, as a batch.
-        if order is None or (len(set(order)) == 1 and not is_copies):
-            continue
-        made = (f"over {described(a.cut.grouping)} by {a.cut.label} ({a.cut.source})" for a in cuts)
-        yield finding(
-            "gather-order",
-            view.name,
-            step.source,
-            f"{step.op.label} over {described(step.op.over)} puts pieces "
-            f"{', '.join(map(str, order[:8]))} of '{view.name}' side by side, "
-            "which is not their order in the whole.",
-            f"Axis {cuts[0].axis} is cut {', then '.join(made)}.",
-            f"Undo the last cut first: gather over {described(cuts[-1].cut.grouping)}.",
-        )
-
-
-def _order(gather: Grouping, cuts: Sequence[Grouping]) -> list[int] | None:
-    """The pieces that some group joins, if they do not follow one another."""
-    for members in gather.groups:
-        pieces = [0] * len(members)
-        for cut in cuts:
-            pieces = [
-                p * cut.size + cut.position_of(m) for p, m in zip(pieces, members, strict=True)
-            ]
-        # A larger group goes through the pieces of several tensors, one after the other.
-        count = math.prod(cut.size for cut in cuts)
-        if pieces != [(pieces[0] + k) % count for k in range(len(pieces))]:
-            return pieces
-    return None

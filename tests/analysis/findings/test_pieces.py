@@ -214,3 +214,21 @@ def test_the_terms_of_one_sum_share_a_mask():
         reduce(ops.dropout(load(), seed, 0.1))
 
     assert codes(build) == []
+
+
+@pytest.mark.parametrize("second", [pairs, alternate])
+def test_pieces_that_meet_must_be_cut_alike(second):
+    def build():
+        x = cc.replicated_reduce_scatter(load(shape=(4, 4)), "add", pairs(), axis=0)
+        ops.rms_norm(x, weight()) + cc.replicated_slice(weight("table", (4, 4)), 0, second())
+
+    assert codes(build) == ([] if second is pairs else ["mismatched-pieces"])
+
+
+@pytest.mark.parametrize("back", [pairs, alternate])
+def test_an_all_to_all_is_undone_over_its_own_groups(back):
+    def build():
+        heads = cc.replicated_all_to_all(load(shape=(4, 3)), 0, 1, pairs())
+        cc.replicated_all_to_all(ops.softmax(heads, 1), 1, 0, back())
+
+    assert codes(build) == ([] if back is pairs else ["gather-order"])
