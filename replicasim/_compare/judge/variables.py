@@ -71,20 +71,17 @@ class Variables:
         if theirs is None or kind == "any":
             return
         noise = ours.noise + theirs.noise
-        if kind in ("sum", "mean") or (kind is None and self._accumulates(ours)):
-            for fit in self._reduced_fits(ours, theirs, kind):
-                if fit.holds or kind:
-                    yield fit
-            if kind:
-                return
+        if kind in ("sum", "mean"):
+            yield from self._reduced_fits(ours, theirs, kind)
+            return
+        pieces, declared = [shapes[p] for p in sorted(shapes)], self._declared.get(ours.name)
         for whole in wholes(theirs.distinct):
-            declared = self._declared.get(ours.name)
-            for layout in regular_layouts(
-                whole.shape[1:], [shapes[p] for p in sorted(shapes)], declared
-            ):
+            for layout in regular_layouts(whole.shape[1:], pieces, declared):
                 yield (fit := Fit.under(layout, whole, ours.parts, ours.pieces, noise))
                 if fit.holds:
                     return
+        if kind is None and self._accumulates(ours):
+            yield from (fit for fit in self._reduced_fits(ours, theirs, None) if fit.holds)
 
     def _accumulates(self, ours: History) -> bool:
         """Whether it may hold a partial sum: it starts at zero, and its terms do not read it.

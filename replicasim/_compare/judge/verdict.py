@@ -21,8 +21,13 @@ from replicasim._support.source import Source
 from replicasim._support.words import first_few
 
 
-def judge(reference: Capture, subject: Capture, declared: Mapping[str, Declared]) -> Comparison:
-    """Variables and outputs decide, and intermediate tensors say where a difference starts."""
+def judge(
+    reference: Capture, subject: Capture, declared: Mapping[str, Declared], every_line: bool = True
+) -> Comparison:
+    """Variables and outputs decide, and intermediate tensors say where a difference starts.
+
+    Without `every_line`, only the intermediates that bear on the verdict are matched.
+    """
     ours, theirs = Graph(subject), Graph(reference)
     variables = Variables(reference, ours, declared)
     outcomes = variables.compare()
@@ -44,7 +49,7 @@ def judge(reference: Capture, subject: Capture, declared: Mapping[str, Declared]
         if names := sorted({f"'{m.tensor.name}'" for m in unmatched.values() if m.how}):
             notes.append(f"The runs agree although their values of {first_few(names, 3)} differ.")
     step = difference.step if difference and difference.step else 1
-    lines = list(_lines(relations, step)) if verdict != "not compared" else []
+    lines = list(_lines(relations, step)) if every_line and verdict != "not compared" else []
     return Comparison(
         verdict,
         subject.replicas,
