@@ -2,10 +2,13 @@
 
 import os
 import shlex
+from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import replicasim
+from replicasim._cli.compare import compared, comparison_flags
 from replicasim._cli.estimate import chosen_machine, chosen_overlap, machine_flags
 from replicasim._cli.flags import equal_stream_flag, replicas_flag
 from replicasim._cli.inspecting import Subject, inspecting_command
@@ -20,6 +23,10 @@ from replicasim._support.words import byte_size, printable
 @machine_flags
 @click.option("--tensor", metavar="NAME", help="The tensor that the page opens with.")
 @equal_stream_flag
+@click.option(
+    "--compare", is_flag=True, help="Also run the script, and show what `replicasim compare` finds."
+)
+@comparison_flags
 def report(
     subject: Subject,
     output: str,
@@ -30,10 +37,13 @@ def report(
     tokens: int | None,
     tensor: str | None,
     equal_streams: tuple[str, ...],
+    compare: bool,
+    **comparing: Any,
 ) -> None:
     """Write one HTML page on MODEL.py: its schedule, groupings, memory, findings and estimate.
 
-    The page works offline. No replica starts: the script runs up to its first Session.
+    The page works offline. Without --compare no replica starts: the script runs up to its first
+    Session.
     """
     # Ranks import the commands, and should not pay for Jinja2.
     from replicasim._reports.page import render
@@ -42,11 +52,20 @@ def report(
     machine = chosen_machine(machine_name, kernels=kernels, tokens=tokens)
     overlap = chosen_overlap(overlap, no_overlap)
     file = OutputFile(output, inputs=filter(None, [script.path, machine_name]))
+    comparison = None
+    if compare:
+        comparison = compared(script, session=subject.session_number, **comparing).as_json()
+    elif {*map(click.get_current_context().get_parameter_source, comparing)} != {
+        ParameterSource.DEFAULT
+    }:
+        raise click.UsageError("--against, --steps, --layout and --no-dropout need --compare.")
     compilation = subject.inspect()
     title = shlex.join([os.path.basename(script.path), *script.args])
     about, version = compilation._about(kernels, tokens), replicasim.__version__
     try:
-        page = render(title, version, compilation, machine, tensor, equal_streams, about, overlap)
+        page = render(
+            title, version, compilation, machine, tensor, equal_streams, about, overlap, comparison
+        )
     except ValueError as error:
         raise BadInput(printable(str(error))) from None
     content = page.encode(errors="backslashreplace")

@@ -166,7 +166,7 @@ def micro_batches(mistake=None, total_dtype=rs.float32, count=8):
         var_updates.copy_var_update_(seen, counted)
         ops.scaled_add_(w, cc.replicated_all_reduce(ops.cast(total, rs.float32)), b=-1 / count)
     with rs.Session(ir) as session:
-        data = rng.uniform(0.6, 0.8, size=(count, 2, 3))
+        data = rng.uniform(0.5, 0.6, size=(count, 2, 3))
         session.run({stream: data.reshape(-1, n, 2, 3) if n > 1 else data})
 
 
@@ -190,7 +190,7 @@ def dropped(seeding):
 def padded_tokens(mistake=None):
     """A mean over real tokens, with sharded weights. It reports each replica's own mean."""
     n, ir, rng = start()
-    mask = np.float32([1, 1, 1, 0, 1, 0, 1, 1])[:, None]
+    mask = np.float32([1, 1, 1, 1, 1, 0, 0, 1])[:, None]
     with ir.main_graph:
         _, shard = rs.replica_sharded_variable(rng.normal(size=(5, 1)), name="w")
         streams = [rs.h2d_stream((8 // n, width), rs.float32) for width in (5, 1)]

@@ -70,7 +70,7 @@ def test_a_right_program_passes(program):
         (case(p.micro_batches, None, rs.bfloat16, 512), "return total", "loses precision"),
         (case(p.half_sum), "w @", "not finite"),
         (case(p.dropped, "one"), "ops.dropout", "the same mask"),
-        (case(p.padded_tokens, "own count"), "tokens = ", "the reference"),
+        (case(p.padded_tokens, "own count"), "/ tokens", "only a part"),
         (case(p.padded_tokens, "shards mixed"), '(g, "mean")', "replicated_all_reduce"),
         (case(p.padded_tokens, "own norm"), "norm = ", "hides this"),
     ],

@@ -7,11 +7,12 @@ import numpy as np
 
 from replicasim._compare.capture import Captured, Kind
 from replicasim._compare.comparison import Difference
+from replicasim._compare.judge.counterparts import Counterpart, Match
 from replicasim._compare.judge.graph import reachable
 from replicasim._compare.judge.hidden import hidden_by
 from replicasim._compare.judge.layouts import regular_layouts
 from replicasim._compare.judge.numbers import finite, is_varied, joined, rms, size_of
-from replicasim._compare.judge.relations import Counterpart, Match, Relations
+from replicasim._compare.judge.relations import Relations
 from replicasim._compare.judge.wording import (
     REORDERED,
     How,
@@ -33,9 +34,13 @@ class Trail:
     """The tensors that do not match, from which some that differ were made."""
 
     def __init__(self, ends: Sequence[Captured], relations: Relations) -> None:
-        self._relations, self._graph, self._ends = relations, relations.ours, ends
-        self._harmless: dict[Captured, bool] = {}
-        self.first = self._first(self._graph.in_order(self.behind(ends)))
+        self._relations, self._graph = relations, relations.ours
+        self._harmful: set[Captured] = set()
+        # A variable's new value can look right though its change is wrong.
+        states = [end for end in ends if end.kind is Kind.VARIABLE and end.step]
+        writers = [parent for state in states for parent in state.parents]
+        self._last = (*writers, *ends)[0]
+        self.first = self._first(self._graph.in_order(self.behind([*ends, *writers])))
 
     def behind(self, tensors: Sequence[Captured]) -> set[Captured]:
         return reachable(
@@ -50,7 +55,7 @@ class Trail:
         for candidates in (suspects, unmatched):
             if first := next((t for t in candidates if not self._is_harmless(t)), None):
                 return first
-        return self._ends[0]
+        return self._last
 
     def _is_local_mean(self, tensor: Captured) -> bool:
         """A mean over a replica's own samples makes their gradients as many times too large."""
@@ -59,11 +64,7 @@ class Trail:
             return False
         ways = (groups for groups, _ in sums(tensor.values, self._relations.ways(tensor)))
         is_piece = relation.counterpart and tensor.elements < relation.counterpart.own[0].size
-        is_last = any(
-            child.kind is Kind.VARIABLE
-            for t in self._graph.children[tensor]
-            for child in (t, *self._graph.children[t])
-        )
+        is_last = not self._graph.updates.isdisjoint([tensor, *self._graph.children[tensor]])
         return (
             bool(is_piece)
             and not is_last
@@ -75,12 +76,11 @@ class Trail:
         pending, seen = [tensor], {tensor}
         for current in pending:
             for child in self._graph.children[current]:
-                if (
-                    child in seen
-                    or child.step != tensor.step
-                    or not child.values
-                    or self._harmless.get(child) is False
-                ):
+                # An update is small beside its variable, so what follows one proves nothing.
+                is_evidence = (
+                    child.step == tensor.step and child.values and child not in self._graph.updates
+                )
+                if child in seen or child in self._harmful or not is_evidence:
                     continue
                 seen.add(child)
                 if not self._relations.matches(child):
@@ -89,7 +89,7 @@ class Trail:
                     child, self._relations
                 ):
                     return True
-        self._harmless |= dict.fromkeys(pending, False)
+        self._harmful.update(pending)
         return False
 
     def random_cause(self) -> Captured | None:
@@ -103,15 +103,14 @@ class Trail:
     def explained(self, hows: Mapping[Captured, How], *more: str) -> Difference:
         """`hows` says how the ends differ."""
         first, relations = self.first, self._relations
-        how = hows.get(first) or describe(first, relations)
-        subject, details = named(first), list(self._context(first))
+        details = list(self._context(first))
         # The op that writes a variable says no more than the variable's change does.
         end = next((end for end in hows if end is first or first in end.parents), None)
         if end and (end.kind is Kind.VARIABLE or end is first):
             how, subject = hows[end], _changed(end)
-        elif hows:
-            end = next(iter(hows))
-            details.append(f"After it, {_changed(end)} is {hows[end].text}.")
+        else:
+            how, subject = describe(first, relations), named(first)
+            details += [f"After it, {_changed(t)} is {hows[t].text}." for t in list(hows)[:1]]
         return difference_at(first, how.code, f"{subject} is {how.text}.", *details, *more)
 
     def _context(self, tensor: Captured) -> Iterator[str]:

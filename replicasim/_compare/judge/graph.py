@@ -30,7 +30,12 @@ class Graph:
         for tensor in capture.tensors:
             for parent in tensor.parents:
                 self.children[parent].append(tensor)
-            if tensor.kind is Kind.INTERMEDIATE and tensor.values:
+        for tensor in capture.tensors:
+            if (
+                tensor.kind is Kind.INTERMEDIATE
+                and tensor.values
+                and not self.is_running_sum(tensor)
+            ):
                 self.at[tensor.step, tensor.site.line].append(tensor)
                 self.at[tensor.step, tensor.site].append(tensor)
 
@@ -49,7 +54,19 @@ class Graph:
         written = (v for v in self.capture.variables if v.states[-1].parents != v.states[:1])
         return self.descendants(v.states[0] for v in written if v.states[0].roundoff)
 
+    @cached_property
+    def updates(self) -> set[Captured]:
+        """The last values that each step gives the variables."""
+        states = (state for variable in self.capture.variables for state in variable.states[1:])
+        last = {parent for state in states for parent in state.parents if parent.step == state.step}
+        # A sharded variable is worked on in one place, and then stored in another.
+        return last | {parent for tensor in last if not tensor.values for parent in tensor.parents}
+
     def is_running_sum(self, tensor: Captured) -> bool:
-        """Whether only its own line reads it, as with all but the last value of an accumulator."""
-        children = self.children[tensor]
-        return bool(children) and all(child.site.line == tensor.site.line for child in children)
+        """Whether only the same op reads it again, as with all but an accumulator's last value."""
+        site, children = tensor.site, self.children[tensor]
+        return bool(children) and all(
+            (child.step, child.site.line, child.site.stack[:1])
+            == (tensor.step, site.line, site.stack[:1])
+            for child in children
+        )

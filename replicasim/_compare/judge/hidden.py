@@ -8,9 +8,10 @@ nothing has put it right, and other data may show it.
 from collections.abc import Iterator
 
 from replicasim._compare.capture import Captured, Kind
+from replicasim._compare.judge.counterparts import Match
 from replicasim._compare.judge.graph import reachable
 from replicasim._compare.judge.numbers import Pool, close, finite, is_varied, joined
-from replicasim._compare.judge.relations import Match, Relations
+from replicasim._compare.judge.relations import Relations
 
 _OFF = (Match.SCALED, Match.DIFFERENT)
 
@@ -42,7 +43,8 @@ def hidden_by(tensor: Captured, relations: Relations) -> Captured | None:
 def _is_same_function(tensor: Captured, relations: Relations) -> bool:
     """Whether the reference has this op there, with the same attributes, counts and constants."""
     if tensor.over:
-        return tensor.site.op != "" and "mean" not in str(tensor.settings).lower()
+        # It may add up the parts of a norm, which puts no factor right.
+        return all(relations[parent].match is not Match.EQUAL for parent in tensor.parents)
     given = [
         finite(joined(p.values.values())) for p in tensor.parents if p not in relations.ours.learnt
     ]

@@ -54,14 +54,16 @@ class _Sent:
             for r, own in self.slices.items()
         }
 
-    def over_replicas(self, parts: Values, kinds: Sequence[str]) -> Iterator[tuple[str, Values]]:
+    def over_replicas(
+        self, parts: Values, kinds: Sequence[str]
+    ) -> Iterator[tuple[str, str, Values]]:
         for groups, _ in sums(parts, self.ways):
             for kind in kinds:
                 reduced = {g[0]: getattr(np, kind)([parts[r] for r in g], axis=0) for g in groups}
-                yield f"{kind} over {group_name(groups)}", reduced
+                yield kind, f"{kind} over {group_name(groups)}", reduced
 
     def wholes(self, parts: Values, kinds: Sequence[str]) -> Iterator[Array]:
-        for values in (parts, *(reduced for _, reduced in self.over_replicas(parts, kinds))):
+        for values in (parts, *(reduced for *_, reduced in self.over_replicas(parts, kinds))):
             distinct: list[Array] = []
             for part in values.values():
                 if not any(close(part, other, self.noise) for other in distinct):
@@ -95,8 +97,10 @@ class Outputs:
                 ranks = ("differs", "not compared", "left out", "agrees")
                 yield min(steps, key=lambda outcome: ranks.index(outcome.result.status))
 
-    def _fits(self, ours: _Sent, theirs: _Sent, declared: Declared | None) -> Iterator[Fit]:
-        """The plainest come first."""
+    def _fits(
+        self, ours: _Sent, theirs: _Sent, declared: Declared | None
+    ) -> Iterator[tuple[str, Fit]]:
+        """Each with its reduction over the replicas, if it has one. The plainest come first."""
         noise, kind = np.array([ours.noise + theirs.noise]), declared.kind if declared else None
         is_reduced = kind in ("sum", "mean")
         kinds = [kind] if kind and is_reduced else [] if kind else ["mean", "sum", "max", "min"]
@@ -111,9 +115,9 @@ class Outputs:
                 ours.over_transfers(join),
                 f"{join} over transfers" * isinstance(join, str),
             )
-            forms = [("", parts), *ours.over_replicas(parts, kinds)]
+            forms = [("", "", parts), *ours.over_replicas(parts, kinds)]
             for whole in theirs.wholes(theirs.over_transfers(join), kinds):
-                for text, values in forms:
+                for reduction, text, values in forms:
                     shapes = [array.shape[1:] for array in values.values()]
                     for layout in regular_layouts(
                         whole.shape[1:], shapes, None if is_reduced else declared
@@ -122,29 +126,26 @@ class Outputs:
                         layout = layout._replace(
                             description=", ".join(filter(None, words)) or "equal"
                         )
-                        yield Fit.under(layout, whole, values, range(len(values)), noise)
+                        yield reduction, Fit.under(layout, whole, values, range(len(values)), noise)
 
     def _judge(self, name: str, ours: _Sent, theirs: _Sent) -> Outcome:
-        declared, fits = self._declared.get(name), []
-        for fit in self._fits(ours, theirs, None if declared == Declared("any") else declared):
+        declared, plain = self._declared.get(name), []
+        for reduction, fit in self._fits(
+            ours, theirs, None if declared == Declared("any") else declared
+        ):
             if not fit.holds:
-                fits.append(fit)
+                plain += [fit] * (not reduction or bool(declared))
             elif np.isnan(joined(ours.tensors[0].values.values())).all():
                 return _said(name, "not compared", "it is NaN in both runs")
             elif fit.is_loose(0):
                 return _said(name, "not compared", "rounding alone moves it too far to tell")
-            elif (
-                not declared
-                and "sum over replica" in fit.layout.replace("each group", "replica")
-                and self._is_unfinished(ours, fit)
-            ):
-                return self._differs(name, ours, fits[0] if fits else fit)
+            elif reduction == "sum" and not declared and self._is_unfinished(ours, fit):
+                return self._differs(name, ours, plain[0] if plain else fit)
             else:
                 return Outcome(
                     Result(name, "output", "agrees", fit.layout, "", None, *fit.relative(0))
                 )
-        plain = [fit for fit in fits if " over " not in fit.layout]
-        best = max(plain or fits, key=lambda fit: fit.rank, default=None)
+        best = max(plain, key=lambda fit: fit.rank, default=None)
         is_open = declared is None or declared.kind == "any"
         if is_open and (outcome := self._judge_irregular(name, ours, theirs, best)):
             return outcome
@@ -207,7 +208,7 @@ class Outputs:
             t.kind is Kind.INPUT or t in graph.learnt for t in graph.ancestors(ours.tensors)
         ):
             return True
-        return all(t.elements == 1 and not t.over for t in trail)
+        return len(trail) > len(ours.tensors) and all(t.elements == 1 and not t.over for t in trail)
 
     def _is_unfinished(self, ours: _Sent, fit: Fit) -> bool:
         """Whether a partial sum lacks its all-reduce, and is not meant for the host to add up."""

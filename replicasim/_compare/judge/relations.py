@@ -4,94 +4,31 @@ Intermediates have no declared layouts. But values in float64 are so particular 
 taken to be a piece of the reference's if each of its values is found there.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence
-from enum import Enum
-from functools import cached_property
+from collections.abc import Collection, Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from replicasim._compare.capture import Captured, Kind, Values
+from replicasim._compare.judge.counterparts import (
+    MATCHING,
+    Counterpart,
+    Match,
+    finite_values,
+    totals_by_term,
+)
 from replicasim._compare.judge.graph import Graph
-from replicasim._compare.judge.numbers import Pool, close, finite, is_varied, joined
+from replicasim._compare.judge.numbers import is_varied, joined
 from replicasim._compare.judge.wording import Groups, group_name, groups_among, sums
-from replicasim._support.arrays import Array, Shape
-
-# The most executions of one line, such as one for each layer, that a micro-batch is taken to have.
-_LONGEST_PERIOD = 64
-
-
-class Match(Enum):
-    """From best to worst."""
-
-    EQUAL = "equal"
-    PIECES = "pieces"
-    PARTIAL = "partial sums"
-    UNKNOWN = "not kept, or not yet complete"
-    UNMATCHED = "no counterpart"
-    REORDERED = "another order"
-    SCALED = "scaled"
-    DIFFERENT = "different"
-
-
-MATCHING = (Match.EQUAL, Match.PIECES, Match.PARTIAL)
+from replicasim._support.arrays import Array
 
 
 class Relation(NamedTuple):
     match: Match
-    counterpart: "Counterpart | None" = None
+    counterpart: Counterpart | None = None
     factor: float = 1.0
     # For a sum or the like of its parts: which, as in "sum over replicas 0-3".
     reduction: str = ""
-
-
-class Counterpart:
-    """The reference's tensors from one place in one step."""
-
-    def __init__(self, graph: Graph, tensors: Sequence[Captured]) -> None:
-        self.tensors = tensors
-        self.noise = max(tensor.noise for tensor in tensors)
-        self.own = [finite(array) for tensor in tensors for array in tensor.values.values()]
-        self._graph = graph
-
-    @cached_property
-    def arrays(self) -> list[Array]:
-        """Its own, and the wholes of which they may be parts."""
-        arrays = list(self.own)
-        for values, count in [*((_finite(t), 1) for t in self.tensors), *_totals(self.tensors)]:
-            forms = [(count, list(values.values()))] if count > 1 else []
-            ways = groups_among(self._graph.capture, list(values)) if len(values) > 1 else []
-            forms += [(count * len(groups[0]), totals) for groups, totals in sums(values, ways)]
-            arrays += [
-                a / divisor for terms, totals in forms for a in totals for divisor in (1, terms)
-            ]
-        return arrays
-
-    @cached_property
-    def pool(self) -> Pool:
-        return Pool(self.arrays, self.noise)
-
-    @cached_property
-    def peaks(self) -> Array:
-        return np.unique([np.abs(array).max(initial=0) for array in self.arrays])
-
-    @cached_property
-    def _by_shape(self) -> dict[Shape, tuple[list[Array], Array]]:
-        shapes = defaultdict(list)
-        for array in self.own:
-            shapes[array.shape].append(array)
-        return {s: (own, np.array([np.vdot(a, a) for a in own])) for s, own in shapes.items()}
-
-    def arrangement(self, array: Array, noise: float) -> Match:
-        """For an array whose values are all here."""
-        if array.shape not in self._by_shape:
-            return Match.PIECES
-        arrays, squares = self._by_shape[array.shape]
-        alike = np.flatnonzero(np.abs(squares - np.vdot(array, array)) <= 1e-5 * squares)
-        if any(close(array, arrays[index], noise + self.noise) for index in alike):
-            return Match.EQUAL
-        return Match.REORDERED if alike.size and is_varied(array) else Match.PIECES
 
 
 class Relations:
@@ -140,27 +77,27 @@ class Relations:
             return Relation(
                 Match.PIECES if is_given and tensor not in self._unmatched else Match.UNKNOWN
             )
-        if not tensor.elements:
+        if not tensor.elements or self.ours.is_running_sum(tensor):
             return Relation(Match.UNKNOWN)
         places = self.at_same_place(tensor) or self._by_dataflow(tensor)
         for find in (self._as_it_is, self._reduced, self._over_executions):
             for counterpart in places:
                 if relation := find(tensor, counterpart):
                     return relation
-        if self.ours.is_running_sum(tensor):
-            return Relation(Match.UNKNOWN)
-        for counterpart in places:
+        for counterpart in places or self._of_operands(tensor):
             if relation := self._scaled(tensor, counterpart):
                 return relation
         fallback = Relation(Match.DIFFERENT, places[0]) if places else Relation(Match.UNMATCHED)
         return self._anywhere(tensor) or fallback
 
+    def _of_operands(self, tensor: Captured) -> list[Counterpart]:
+        parents = tensor.parents[:4]
+        known = (self._known[parent].counterpart for parent in parents if parent in self._known)
+        return [c for p in parents for c in self.at_same_place(p)[:1]] or [*filter(None, known)]
+
     def _by_dataflow(self, tensor: Captured) -> list[Counterpart]:
         """For a line that the reference does not run: what it does with the same operands."""
-        operands = [c for parent in tensor.parents[:4] for c in self.at_same_place(parent)[:1]]
-        operands = operands or [
-            r.counterpart for p in tensor.parents[:4] if (r := self._known.get(p)) and r.counterpart
-        ]
+        operands = self._of_operands(tensor)
         if tensor.over:
             return operands
         readers = (child for c in operands for t in c.tensors for child in self.theirs.children[t])
@@ -172,7 +109,7 @@ class Relations:
         return [self._counterpart(key) for key in keys if key in self.theirs.at][:2]
 
     def _as_it_is(self, tensor: Captured, counterpart: Counterpart) -> Relation | None:
-        arrays = list(_finite(tensor).values())
+        arrays = list(finite_values(tensor).values())
         if not counterpart.pool.has_all(joined(arrays), tensor.noise):
             return None
         if not tensor.size and not any(a.any() for a in arrays) and counterpart.peaks[0] > 1e-12:
@@ -186,7 +123,7 @@ class Relations:
         return ((groups, joined(totals)) for groups, totals in sums(values, self.ways(tensor)))
 
     def _reduced(self, tensor: Captured, counterpart: Counterpart) -> Relation | None:
-        values = _finite(tensor)
+        values = finite_values(tensor)
         for groups, total in self._forms(tensor, values):
             size = len(groups[0])
             forms = {"sum": total, "mean": total / size}
@@ -201,7 +138,7 @@ class Relations:
 
     def _over_executions(self, tensor: Captured, counterpart: Counterpart) -> Relation | None:
         if (key := (tensor.step, tensor.site.line)) not in self._totals:
-            self._totals[key] = _totals_by_term(self.ours.at[key])
+            self._totals[key] = totals_by_term(self.ours.at[key])
         for values, count in self._totals[key].get(tensor, ()):
             if (id(values), counterpart) not in self._of_totals:
                 forms = [
@@ -227,7 +164,7 @@ class Relations:
         return None
 
     def _scaled(self, tensor: Captured, counterpart: Counterpart) -> Relation | None:
-        values = _finite(tensor)
+        values = finite_values(tensor)
         forms = [("", joined(values.values()))]
         forms += [
             (f"mean over {group_name(g)}", t / len(g[0])) for g, t in self._forms(tensor, values)
@@ -250,7 +187,7 @@ class Relations:
 
     def _anywhere(self, tensor: Captured) -> Relation | None:
         """A match with any line, as when the parallel code does the same work elsewhere."""
-        values = _finite(tensor)
+        values = finite_values(tensor)
         if not is_varied(whole := joined(values.values())):
             return None
         if tensor.step not in self._indices:
@@ -274,30 +211,3 @@ class Relations:
             ):
                 return relation
         return None
-
-
-def _finite(tensor: Captured) -> Values:
-    return {replica: finite(array) for replica, array in tensor.values.items()}
-
-
-def _totals_by_term(tensors: Sequence[Captured]) -> dict[Captured, list[tuple[Values, int]]]:
-    """For each of a line's tensors, the sums over micro-batches that it may be a term of."""
-    alike = defaultdict(list)
-    for tensor in tensors:
-        alike[tuple((r, array.shape) for r, array in tensor.values.items())].append(tensor)
-    totals = defaultdict(list)
-    for own in alike.values():
-        stacked = {r: finite(np.stack([t.values[r] for t in own])) for r in own[0].values}
-        for period in range(1, min(len(own) // 2, _LONGEST_PERIOD) + 1):
-            for first in range(period) if len(own) % period == 0 else ():
-                total = (
-                    {r: a[first::period].sum(axis=0) for r, a in stacked.items()},
-                    len(own) // period,
-                )
-                for tensor in own[first::period]:
-                    totals[tensor].append(total)
-    return totals
-
-
-def _totals(tensors: Sequence[Captured]) -> list[tuple[Values, int]]:
-    return list({id(t): t for own in _totals_by_term(tensors).values() for t in own}.values())

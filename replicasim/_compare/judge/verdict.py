@@ -7,6 +7,7 @@ from functools import partial
 from replicasim._compare.capture import Capture, Captured, Kind
 from replicasim._compare.comparison import Comparison, Difference, Line, Result, Verdict
 from replicasim._compare.judge.blame import Trail, shares_masks
+from replicasim._compare.judge.counterparts import MATCHING, Match
 from replicasim._compare.judge.graph import Graph
 from replicasim._compare.judge.hidden import hidden_differences
 from replicasim._compare.judge.histories import Outcome
@@ -14,7 +15,7 @@ from replicasim._compare.judge.inputs import Mismatch, mismatches
 from replicasim._compare.judge.layouts import Declared
 from replicasim._compare.judge.outputs import Outputs
 from replicasim._compare.judge.precision import precision_faults, precision_notes
-from replicasim._compare.judge.relations import MATCHING, Match, Relations
+from replicasim._compare.judge.relations import Relations
 from replicasim._compare.judge.variables import Variables
 from replicasim._compare.judge.wording import difference_at, named
 from replicasim._support.source import Source
@@ -71,7 +72,8 @@ def _objections(
         step = min(outcome.tensors[0].step for outcome in differing)
         hows = {t: o.how for o in differing for t in o.tensors if o.how and t.step == step}
         trail = Trail(list(hows), relations)
-        yield explain(trail, list(hows)) or ("differ", trail.explained(hows))
+        cause = explain(trail, list(hows)) if step else None
+        yield cause or ("differ", trail.explained(hows))
     for operand, hider in hidden_differences(relations):
         trail = Trail([operand], relations)
         hides = (

@@ -95,6 +95,7 @@ def observe(
             _seeded(),
             redirect_stdout(printed),
         ):
+            # What a function returns says as much of its outputs as what a script prints.
             print(script())
     except _Stop:
         pass

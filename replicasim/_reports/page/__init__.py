@@ -1,6 +1,6 @@
 """The report: one HTML page that needs no other file and no network."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from replicasim._cost.accelerator import Accelerator
 from replicasim._cost.machine import Machine
@@ -44,6 +44,7 @@ def render(
     equal_streams: Sequence[str] = (),
     about: About | None = None,
     overlap: str = "all",
+    comparison: Mapping[str, object] | None = None,
 ) -> str:
     """The page, opened at `tensor`. A `ValueError` says why that one cannot be drawn."""
     chosen = None if tensor is None else compilation._tensor(tensor)
@@ -79,6 +80,7 @@ def render(
         faults=sum(finding.is_fault for finding in findings),
         finding_count=len(findings),
         findings=findings[:_MOST_FINDINGS],
+        comparison=comparison,
         estimate=estimate,
         machine=machine,
         text=estimate_text,
