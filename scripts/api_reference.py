@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 import replicasim
-from replicasim import models
+from replicasim import models, planning
 from replicasim.compat import _modules
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "api.md"
@@ -21,8 +21,9 @@ INTRODUCTION = """\
 This page lists every public name, with its signature and a summary. `help()` gives the details.
 
 Names are relative to `replicasim`. After `replicasim.compat.install()`, they also work under
-`popxl`, except for those in `models`. A name that several modules export is listed once, under its
-shortest path. An op whose name ends in `_` overwrites its first argument or returns a view of it.
+`popxl`, except for those in `models` and `planning`. A name that several modules export is listed
+once, under its shortest path. An op whose name ends in `_` overwrites its first argument or
+returns a view of it.
 
 `python scripts/api_reference.py` writes this page from the docstrings, so make any change there.
 """
@@ -54,6 +55,7 @@ TOPICS = {
     "Tiles and locations": "_tiles _reports.tile_mapping _ir.locations",
     "Data types and host data": "dtypes _ir.host_data compat._paths.testing",
     "The built-in transformer": "models",
+    "Planning": "planning",
     "Errors": "errors",
 }
 OTHER_TOPIC = "Checks and reports"
@@ -62,7 +64,7 @@ OTHER_TOPIC = "Checks and reports"
 def public_modules() -> dict[str, ModuleType]:
     """By import path, in alphabetical order."""
     own = {"replicasim": replicasim, "replicasim.compat": replicasim.compat}
-    own["replicasim.models"] = models
+    own |= {"replicasim.models": models, "replicasim.planning": planning}
     return dict(sorted((own | _modules.public_modules()).items()))
 
 

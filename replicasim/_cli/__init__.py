@@ -12,6 +12,7 @@ from replicasim._cli.compare import compare
 from replicasim._cli.estimate import estimate
 from replicasim._cli.exits import reporting_failures
 from replicasim._cli.groups import groups
+from replicasim._cli.plan import plan
 from replicasim._cli.report import report
 from replicasim._cli.run import run
 from replicasim._cli.schedule import schedule
@@ -27,6 +28,7 @@ _SUMMARIES = {
     schedule: "Show the compiled steps and MPI calls.",
     tiles: "Show memory per tile, and how shards are ordered.",
     estimate: "Predict time, traffic and memory at any replica count.",
+    plan: "Rank the ways to train a model that fit, or a script's own settings.",
     report: "Put the findings, schedule, memory and estimate on a web page.",
     calibrate: "Measure this machine, for estimates.",
     groups: "Draw a grouping of replicas.",

@@ -41,13 +41,7 @@ MACHINE_HELP = (
     "[default: a cluster of 8-core CPU nodes]"
 )
 
-machine_flags = stacked(
-    click.option("--machine", "machine_name", metavar="NAME|FILE", help=MACHINE_HELP),
-    click.option(
-        "--kernels",
-        type=click.Choice(KERNELS),
-        help="How an accelerator runs elementwise ops.  [default: eager, or the plan's]",
-    ),
+overlap_flags = stacked(
     click.option(
         "--overlap",
         type=click.Choice(list(OVERLAPS)),
@@ -55,6 +49,16 @@ machine_flags = stacked(
         "and model those of activations.  [default: all]",
     ),
     click.option("--no-overlap", is_flag=True, help="The same as --overlap none."),
+)
+
+machine_flags = stacked(
+    click.option("--machine", "machine_name", metavar="NAME|FILE", help=MACHINE_HELP),
+    click.option(
+        "--kernels",
+        type=click.Choice(KERNELS),
+        help="How an accelerator runs elementwise ops.  [default: eager, or the plan's]",
+    ),
+    overlap_flags,
     click.option(
         "--tokens",
         type=Count(10**18),

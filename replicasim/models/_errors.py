@@ -14,7 +14,7 @@ class PlanError(ModelError):
     """A plan contradicts itself, or does not fit the model's sizes."""
 
 
-def check_counts(error: type[ModelError], least: int, **counts: object) -> None:
+def check_counts(error: type[ValueError], least: int, **counts: object) -> None:
     for name, value in counts.items():
         if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
             raise error(f"{name} must be a whole number of at least {least}, not {value!r}.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -20,6 +20,22 @@ _CHOICES = {
     "dtype": tuple(DTYPES),
     "kernels": ("eager", "fused", "compiled"),
 }
+_VALUES: dict[str, Collection[object]] = {
+    **_CHOICES,
+    **dict.fromkeys(("sequence_parallel", "fused_loss"), (False, True)),
+    "zero": range(4),
+    "reduce_dtype": (None, *DTYPES),
+}
+
+
+def check_value(name: str, value: Any) -> None:
+    """Raise `PlanError` if no plan can have this value in this field."""
+    if name in _VALUES:
+        check_choice(PlanError, name, value, _VALUES[name])
+    elif name != "capacity_factor":
+        check_counts(PlanError, 1, **{name: value})
+    elif value is not None and not 0 < value < math.inf:
+        raise PlanError(f"capacity_factor must be above 0, not {value!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,12 +70,8 @@ class Plan:
     fused_loss: bool = False
 
     def __post_init__(self) -> None:
-        check_counts(PlanError, 1, **{name: getattr(self, name) for name in (*_SIZES, "ep")})
-        others = {"zero": range(4), "sequence_parallel": (False, True), "fused_loss": (False, True)}
-        for name, choices in {**_CHOICES, **others, "reduce_dtype": (None, *DTYPES)}.items():
-            check_choice(PlanError, name, getattr(self, name), choices)
-        if self.capacity_factor is not None and not 0 < self.capacity_factor < math.inf:
-            raise PlanError(f"capacity_factor must be above 0, not {self.capacity_factor!r}.")
+        for name, value in vars(self).items():
+            check_value(name, value)
         self._divides("dp micro_batch", "global_batch", self.global_batch)
         self._divides("ep", "cp x dp", self.cp * self.dp)
         if self.virtual_stages > 1:
@@ -116,6 +128,13 @@ class Plan:
             raise PlanError(f"{self._product(names)} does not divide {what} ({number}){why}.")
 
 
+def layers_in_chunks(layers: int, chunks: int) -> list[int]:
+    even, spare = divmod(layers, chunks)
+    # The middle takes the spare layers, since the ends hold the embedding and the head.
+    first = (chunks - spare) // 2
+    return [even + (first <= chunk < first + spare) for chunk in range(chunks)]
+
+
 class Mesh:
     """A plan for one model, with the groupings and sizes that follow from it."""
 
@@ -143,11 +162,7 @@ class Mesh:
 
     def chunks(self, stage: int) -> list[list[str]]:
         """The parts of the model in each of a pipeline stage's virtual stages."""
-        count = self.plan.pp * self.plan.virtual_stages
-        even, spare = divmod(self.config.layers, count)
-        # The middle takes the spare layers, since the ends hold the embedding and the head.
-        first = (count - spare) // 2
-        sizes = (even + (first <= chunk < first + spare) for chunk in range(count))
+        sizes = layers_in_chunks(self.config.layers, self.plan.pp * self.plan.virtual_stages)
         bounds = pairwise(accumulate(sizes, initial=0))
         chunks = [[f"layers.{layer}" for layer in range(*bound)] for bound in bounds]
         chunks[0].insert(0, "embedding")
