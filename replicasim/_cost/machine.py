@@ -113,11 +113,11 @@ S = TypeVar("S", bound=Section)
 
 
 def load(path: str | os.PathLike[str]) -> Machine | Accelerator:
-    """The built-in accelerator of this name, or else the machine in the file at this path."""
-    if isinstance(path, str) and (name := path.strip().lower()) in built_in():
+    """The machine in the file at this path, or else the built-in accelerator of this name."""
+    if isinstance(path, str) and re.fullmatch(r"[\w -]+", path) and not os.path.isfile(path):
+        if (name := path.strip().lower()) not in built_in():
+            raise MachineFileError(f"it is no file and no built-in machine.{_choices(name)}")
         return built_in()[name]
-    if re.fullmatch(r"[\w-]+", os.fspath(path)) and not os.path.exists(path):
-        raise MachineFileError(f"it is no file and no built-in machine.{_choices(str(path))}")
     with open(path, "rb") as file:
         data = file.read(_MOST_FILE_BYTES + 1)
     if len(data) > _MOST_FILE_BYTES:
@@ -152,8 +152,17 @@ def parse(data: bytes) -> Machine | Accelerator:
         )
     if version == VERSION:
         return _converted(document, Machine)
+    machine = _accelerator(document)
+    for measured, peak in accelerator.MEASURED_PEAKS.items():
+        if measured in document and getattr(machine, measured) > getattr(machine, peak):
+            raise MachineFileError(f"{measured!r} must not be more than {peak!r}.")
+    return machine
+
+
+def _accelerator(document: dict[str, Any]) -> Accelerator:
     if (base := document.get("base", "")) == "":
-        return _converted(accelerator.fitted_constants() | document, Accelerator)
+        constants = accelerator.fitted_constants(str(document.get("architecture")))
+        return _converted(constants | document, Accelerator)
     if not isinstance(base, str) or base.strip().lower() not in built_in():
         fault = f"'base' must name a built-in machine, not {_shown(base)}."
         raise MachineFileError(fault + _choices(str(base)))
@@ -163,7 +172,7 @@ def parse(data: bytes) -> Machine | Accelerator:
     return msgspec.structs.replace(
         changed,
         **{
-            measured: getattr(start, measured) * getattr(changed, peak) / getattr(start, peak)
+            measured: getattr(start, measured) * (getattr(changed, peak) / getattr(start, peak))
             for measured, peak in accelerator.MEASURED_PEAKS.items()
             if measured not in document and getattr(start, measured)
         },

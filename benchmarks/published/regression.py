@@ -1,0 +1,97 @@
+"""Fitting a machine's constants to measurements, in logarithms."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from replicasim._cost.accelerator import Accelerator, Constants
+
+_FIELDS = {f.name: f for f in msgspec.structs.fields(Accelerator)}
+# How far a measurement is expected to lie from the model. Beyond it, an error counts linearly.
+_NOISE = 0.05
+_PROBE = 0.05
+
+
+class Free(NamedTuple):
+    """A constant to fit. Each spread is a standard deviation of its logarithm."""
+
+    name: str
+    # Around the default, which is what the constant stays at if no measurement bears on it.
+    spread: float
+    # Of an architecture's value around the shared one. With 0, all architectures share it.
+    architecture_spread: float = 0
+
+
+@dataclass(eq=False)
+class Measurement:
+    name: str
+    source: str
+    machine: Accelerator
+    measured: float
+    predict: Callable[[Accelerator], float]
+    weight: float = 1
+    _known: dict[Accelerator, float] = field(default_factory=dict)
+
+    def log_error(self, constants: dict[str, float]) -> float:
+        machine = msgspec.structs.replace(self.machine, **constants)
+        if machine not in self._known:
+            self._known[machine] = self.predict(machine)
+        return float(np.log(self._known[machine] / self.measured))
+
+    def error(self, constants: Constants) -> float:
+        return float(np.expm1(self.log_error(constants.of(self.machine.architecture))))
+
+    def slopes(self, constants: dict[str, float], names: Sequence[str]) -> dict[str, float]:
+        here = self.log_error(constants)
+        lower = {name: constants | {name: constants[name] * np.exp(-_PROBE)} for name in names}
+        return {name: (here - self.log_error(lower[name])) / _PROBE for name in names}
+
+
+def fit(
+    measurements: Sequence[Measurement],
+    free: Sequence[Free],
+    fixed: Constants,
+    rounds: int,
+    keep_slopes: bool = False,
+) -> Constants:
+    """`fixed` with the free constants added, by Gauss-Newton steps from their defaults.
+
+    `keep_slopes` saves predictions where they are slow and nearly linear in the constants.
+    """
+    names = [constant.name for constant in free]
+    architectures = sorted({m.machine.architecture for m in measurements})
+    spreads = {(c.name, ""): c.spread for c in free} | {
+        (c.name, architecture): c.architecture_spread
+        for c in free
+        for architecture in architectures
+        if c.architecture_spread
+    }
+    pull = np.diag((_NOISE / np.array([*spreads.values()])) ** 2)
+    logs = np.zeros(len(spreads))
+    for number in range(rounds):
+        constants = _constants(dict(zip(spreads, logs, strict=True)), fixed)
+        own = [(m, constants.of(m.machine.architecture)) for m in measurements]
+        errors = np.array([m.log_error(values) for m, values in own])
+        if not (number and keep_slopes):
+            slopes = [(m.machine.architecture, m.slopes(values, names)) for m, values in own]
+            jacobian = np.array([[s[n] * (a in ("", of)) for n, a in spreads] for of, s in slopes])
+        weights = np.array([m.weight for m in measurements]) / np.hypot(1, errors / _NOISE)
+        weighted = jacobian.T * weights
+        step = np.linalg.solve(weighted @ jacobian + pull, weighted @ errors + pull @ logs)
+        # Half steps settle where the quickest algorithm changes with the constants.
+        logs -= step if keep_slopes else step / 2
+    return _constants(dict(zip(spreads, logs, strict=True)), fixed)
+
+
+def _constants(logs: dict[tuple[str, str], float], fixed: Constants) -> Constants:
+    shared = dict(fixed.shared)
+    architectures = {name: dict(own) for name, own in fixed.architectures.items()}
+    for (name, architecture), log in logs.items():
+        value = _FIELDS[name].default * np.exp(log + logs[name, ""] * bool(architecture))
+        value = min(value, _FIELDS[name].type.__metadata__[0].le)
+        own = architectures.setdefault(architecture, {}) if architecture else shared
+        own[name] = float(f"{value:.3g}")
+    return Constants(shared, architectures)
