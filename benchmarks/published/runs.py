@@ -5,13 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import replicasim as rs
+import msgspec
+
 from benchmarks.published import DATA
 from benchmarks.published.table import Row, TableError, read
 from replicasim import models
 from replicasim._cost.accelerator import VERSION, Accelerator
 from replicasim._cost.machine import parse
 from replicasim._cost.simulation import Simulation
+from replicasim._passes.pipeline import compile_steps
 
 RUNS = DATA / "training_runs.csv"
 _SHAPE = ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab", "seq")
@@ -19,6 +21,8 @@ _SIZES = ("global_batch", "micro_batch", "tp", "pp", "virtual_stages", "cp", "dp
 _CHOICES = ("recompute", "attention", "dtype", "kernels")
 _COLUMNS = ("id", "device", "family", *_SHAPE, *_SIZES, "sequence_parallel", *_CHOICES)
 _MEGATRON_DROPOUT = dict.fromkeys(("dropout", "embedding_dropout", "attention_dropout"), 0.1)
+# MPT's attention kernel is of FlashAttention's first generation, whose speed the second doubled.
+_FIRST_FLASH_SHARE = 0.5
 
 
 class Prediction(NamedTuple):
@@ -40,6 +44,11 @@ def machine_of(row: Row) -> Accelerator:
     return machine
 
 
+def _is_mpt(row: Row) -> bool:
+    """For what no column says, a GPT gets Megatron's defaults if it is fused, and else MPT's."""
+    return row.word("family") == "gpt" and row.word("kernels") != "fused"
+
+
 def training_of(row: Row) -> models.Training:
     cells: dict[str, Any] = {name: row.word(name) for name in ("family", *_CHOICES)}
     cells |= {name: row.count(name) for name in (*_SHAPE, *_SIZES, "sequence_parallel")}
@@ -48,11 +57,10 @@ def training_of(row: Row) -> models.Training:
     config, plan = models.Config.from_row(cells), models.Plan.from_row(cells)
     if row.count("devices") not in (None, plan.replicas):
         raise TableError(f"tp x pp x cp x dp is {plan.replicas}, not {row.count('devices')}.")
-    # No column has these, so a GPT gets the defaults of Megatron if fused, and else of MPT.
-    if config.family == "gpt" and plan.kernels == "fused":
-        config = replace(config, **_MEGATRON_DROPOUT)
-    elif config.family == "gpt":
+    if _is_mpt(row):
         plan = replace(plan, fused_loss=True, reduce_dtype=plan.dtype)
+    elif config.family == "gpt":
+        config = replace(config, **_MEGATRON_DROPOUT)
     return models.Training(models.Model.random(config), plan, cells["seq"])
 
 
@@ -79,10 +87,13 @@ class Run:
             kind = row.text("memory_kind")
             raise TableError(f"memory_kind must be allocated or reserved, not {kind!r}.")
         machine, training = machine_of(row), training_of(row)
-        program = rs.compile(training.ir, training.options)._program
+        program = compile_steps(training.ir, training.options)
         return cls(row, machine, Simulation(program, row.word("kernels") or "eager", _overlap(row)))
 
     def step_seconds(self, machine: Accelerator) -> float:
+        if _is_mpt(self.row):
+            share = machine.attention_efficiency * _FIRST_FLASH_SHARE
+            machine = msgspec.structs.replace(machine, attention_efficiency=share)
         return self.simulation.run(machine).step_seconds
 
     def peak_memory_bytes(self, machine: Accelerator) -> int:
