@@ -1,5 +1,6 @@
 """Refits the accelerators' constants, and prints the tables of docs/accuracy.md."""
 
+import re
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -29,8 +30,7 @@ NETWORK = (
 COMPUTE = (
     Free("matmul_efficiency", 0.1, 0.05),
     Free("attention_efficiency", 0.3, 0.2),
-    Free("pointwise_efficiency", 0.1),
-    Free("reduction_efficiency", 0.3),
+    Free("memory_efficiency", 0.1),
     Free("launch_seconds", 0.5),
     Free("overlap_slowdown", 0.5),
 )
@@ -60,6 +60,16 @@ def measurements_of(runs: Sequence[Run], column: str) -> list[Measurement]:
         for run in runs
         if (figure := run.row.number(column))
         for predict in [getattr(run, column)]
+    ]
+
+
+def reserved_too(runs: Sequence[Run]) -> list[Measurement]:
+    """Where a source gives both kinds of memory, the second is only in its `reported` text."""
+    return [
+        Measurement(name, source, run.machine, float(found[1]) * 2**30, run.reserved_bytes)
+        for run in runs
+        if (found := re.search(r"([\d.]+) GiB reserved", run.row.text("reported")))
+        for name, source in [(run.row.text("id"), run.row.text("source"))]
     ]
 
 
@@ -107,8 +117,9 @@ def refit(runs: Sequence[Run]) -> Constants:
         return fit(peaks, MEMORY, compute, rounds=10)
 
     peaks = measurements_of(runs, "peak_memory_bytes")
-    show("Memory", errors_by_source(peaks, fit_memory, lambda _: True))
-    return fit_memory(peaks)
+    both = peaks + reserved_too(runs)
+    show("Memory", errors_by_source(both, fit_memory, lambda m: m in peaks))
+    return fit_memory(both)
 
 
 @click.command(help=__doc__)

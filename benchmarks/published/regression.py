@@ -13,6 +13,8 @@ _FIELDS = {f.name: f for f in msgspec.structs.fields(Accelerator)}
 # How far a measurement is expected to lie from the model. Beyond it, an error counts linearly.
 _NOISE = 0.05
 _PROBE = 0.05
+# An architecture's constants start from the shared ones, or from those of the one that it follows.
+_FOLLOWS = {"blackwell": "hopper"}
 
 
 class Free(NamedTuple):
@@ -62,7 +64,8 @@ def fit(
     `keep_slopes` saves predictions where they are slow and nearly linear in the constants.
     """
     names = [constant.name for constant in free]
-    architectures = sorted({m.machine.architecture for m in measurements})
+    measured = {m.machine.architecture for m in measurements}
+    architectures = sorted({*measured, *_FOLLOWS, *_FOLLOWS.values()})
     spreads = {(c.name, ""): c.spread for c in free} | {
         (c.name, architecture): c.architecture_spread
         for c in free
@@ -76,8 +79,8 @@ def fit(
         own = [(m, constants.of(m.machine.architecture)) for m in measurements]
         errors = np.array([m.log_error(values) for m, values in own])
         if not (number and keep_slopes):
-            slopes = [(m.machine.architecture, m.slopes(values, names)) for m, values in own]
-            jacobian = np.array([[s[n] * (a in ("", of)) for n, a in spreads] for of, s in slopes])
+            slopes = [(_lineage(m.machine.architecture), m.slopes(v, names)) for m, v in own]
+            jacobian = np.array([[s[n] * (a in of) for n, a in spreads] for of, s in slopes])
         weights = np.array([m.weight for m in measurements]) / np.hypot(1, errors / _NOISE)
         weighted = jacobian.T * weights
         step = np.linalg.solve(weighted @ jacobian + pull, weighted @ errors + pull @ logs)
@@ -86,11 +89,16 @@ def fit(
     return _constants(dict(zip(spreads, logs, strict=True)), fixed)
 
 
+def _lineage(architecture: str) -> list[str]:
+    """Whose departures from a constant's default add up to its own. The shared one is unnamed."""
+    return [architecture, *_lineage(_FOLLOWS.get(architecture, ""))] if architecture else [""]
+
+
 def _constants(logs: dict[tuple[str, str], float], fixed: Constants) -> Constants:
     shared = dict(fixed.shared)
     architectures = {name: dict(own) for name, own in fixed.architectures.items()}
-    for (name, architecture), log in logs.items():
-        value = _FIELDS[name].default * np.exp(log + logs[name, ""] * bool(architecture))
+    for name, architecture in logs:
+        value = _FIELDS[name].default * np.exp(sum(logs[name, a] for a in _lineage(architecture)))
         value = min(value, _FIELDS[name].type.__metadata__[0].le)
         own = architectures.setdefault(architecture, {}) if architecture else shared
         own[name] = float(f"{value:.3g}")

@@ -97,9 +97,11 @@ class Run:
         return self.simulation.run(machine).step_seconds
 
     def peak_memory_bytes(self, machine: Accelerator) -> int:
-        allocated = self.simulation.memory.total
         reserves = self.row.word("memory_kind") == "reserved"
-        return machine.reserved_bytes(allocated) if reserves else allocated
+        return self.reserved_bytes(machine) if reserves else self.simulation.memory.total
+
+    def reserved_bytes(self, machine: Accelerator) -> int:
+        return machine.reserved_bytes(self.simulation.memory.claimed)
 
     def predict(self) -> Prediction:
         return Prediction(self.step_seconds(self.machine), self.peak_memory_bytes(self.machine))

@@ -59,13 +59,12 @@ class Accelerator(Section, frozen=True, kw_only=True):
     attention_efficiency: Fraction = 0.6
     # Starting and ending a tile of a product takes as long as this many more terms of its sums.
     tile_overhead_terms: Amount = 128
-    # Shares of the memory's rate, for kernels that stream and for those that read across elements.
-    pointwise_efficiency: Fraction = 0.8
-    reduction_efficiency: Fraction = 0.6
+    # The share of the memory's rate that kernels reach.
+    memory_efficiency: Fraction = 0.8
     launch_seconds: Amount = 4e-6
     # What compute loses for each second that a collective's kernel runs beside it.
     overlap_slowdown: Amount = 0.15
-    # What the allocator holds beyond the live tensors, as a share of them.
+    # What the allocator loses to fragmentation, as a share of what it hands out.
     allocator_overhead: Amount = 0.05
 
     collective_launch_seconds: Amount = 8e-6
@@ -89,9 +88,9 @@ class Accelerator(Section, frozen=True, kw_only=True):
     def usable_memory_bytes(self) -> int:
         return max(0, round(self.memory_bytes - self.runtime_bytes))
 
-    def reserved_bytes(self, allocated: float) -> int:
-        """What a caching allocator holds when so many bytes of tensors are live."""
-        return round(allocated * (1 + self.allocator_overhead))
+    def reserved_bytes(self, claimed: float) -> int:
+        """What a caching allocator holds when the peaks of its pools add up to so many bytes."""
+        return round(claimed * (1 + self.allocator_overhead))
 
     def peak_flops(self, dtype: dtypes.dtype) -> float:
         if dtype._is_float8:

@@ -21,6 +21,8 @@ class Style(NamedTuple):
     continuing: frozenset[KernelKind]
     # What a matrix product does to its result before it writes it.
     epilogues: frozenset[KernelKind]
+    # FSDP allocates on its collectives' streams, where Megatron reuses buffers that it keeps.
+    pools_by_stream: bool = True
 
 
 STYLES = {
@@ -33,6 +35,7 @@ STYLES = {
         "Elementwise chains are fused, as by Megatron's kernels, and products add into gradients.",
         _POINTWISE,
         frozenset({KernelKind.BIAS, KernelKind.ACCUMULATION}),
+        pools_by_stream=False,
     ),
     "compiled": Style(
         "Elementwise chains are fused with norms and reductions, as by torch.compile.",

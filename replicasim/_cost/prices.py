@@ -54,9 +54,7 @@ def compute_seconds(charge: Charge, machine: Accelerator) -> float:
     work, nbytes, launches, _ = charge
     if work.kind is KernelKind.HOST_TRANSFER:
         return launches * machine.launch_seconds + nbytes / machine.host_bytes_per_s
-    reduces = work.kind is KernelKind.REDUCTION
-    share = machine.reduction_efficiency if reduces else machine.pointwise_efficiency
-    memory, arithmetic = nbytes / (machine.memory_bytes_per_s * share), 0.0
+    memory, arithmetic = nbytes / (machine.memory_bytes_per_s * machine.memory_efficiency), 0.0
     if work.flops and work.dtype:
         attends = work.kind is KernelKind.ATTENTION
         share = machine.attention_efficiency if attends else machine.matmul_efficiency

@@ -104,7 +104,8 @@ class Simulation:
                     self.most_prefetched_bytes, calls.prefetched.total()
                 )
                 self._members.append(part.members)
-                self.role_memory.append(peak_memory(order, values))
+                pooled = calls.beside_compute(tasks) if style.pools_by_stream else ()
+                self.role_memory.append(peak_memory(order, values, pooled))
                 script = Script(order, charged, self._catalogue)
                 self._scripts.append(
                     [
@@ -116,7 +117,7 @@ class Simulation:
     @property
     def memory(self) -> MemorySplit:
         """That of the fullest device."""
-        return max(self.role_memory, key=lambda memory: memory.total)
+        return max(self.role_memory, key=lambda memory: memory.claimed)
 
     def run(self, machine: Accelerator, spans: int = 0) -> Outcome:
         """With `spans`, it records what happens, and skips no repeat until it has so many."""

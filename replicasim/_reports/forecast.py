@@ -32,10 +32,10 @@ class Forecast:
         self.machine, self.about, self.replicas = machine, about, program.replicas
         simulation = Simulation(program, about.kernels, overlap)
         # Gathering ahead is given up where only its memory keeps the program from fitting.
-        self.prefetches, needed = True, simulation.memory.total
+        self.prefetches, needed = True, simulation.memory.claimed
         if not self._fits(needed) and self._fits(needed - simulation.most_prefetched_bytes):
             frugal = Simulation(program, about.kernels, overlap, prefetch=False)
-            if self._fits(frugal.memory.total):
+            if self._fits(frugal.memory.claimed):
                 self.prefetches, simulation = False, frugal
         self.outcome = simulation.run(machine, spans)
 
@@ -53,7 +53,7 @@ class Forecast:
         outcome, machine = self.outcome, self.machine
         tokens, flops = self.about.tokens, self.about.model_flops
         roles, seconds = outcome.roles, outcome.step_seconds
-        fullest = max(roles, key=lambda role: role.memory.total)
+        fullest = max(roles, key=lambda role: role.memory.claimed)
         peak = self.replicas * machine.peak_flops(self._product_dtype())
         return {
             "replicas": self.replicas,
@@ -105,14 +105,16 @@ class Forecast:
         }
 
     def _memory(self, split: MemorySplit) -> Json:
+        parts = split._asdict()
+        del parts["stranded"]
         return {
             "peak_memory_bytes": split.total,
             "memory": {
-                **{f"{part}_bytes": nbytes for part, nbytes in split._asdict().items()},
-                "reserved_bytes": self.machine.reserved_bytes(split.total),
+                **{f"{part}_bytes": nbytes for part, nbytes in parts.items()},
+                "reserved_bytes": self.machine.reserved_bytes(split.claimed),
                 "capacity_bytes": self.machine.usable_memory_bytes,
             },
-            "fits": self._fits(split.total),
+            "fits": self._fits(split.claimed),
         }
 
 

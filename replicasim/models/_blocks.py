@@ -1,15 +1,10 @@
 """The graphs that all layers, micro-batches and stages share."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import replicasim as rs
 from replicasim import Graph, Tensor, TensorSpec, ops
-from replicasim._ir.cost import Cost
-from replicasim._ir.logical_work import KernelKind, LogicalWork
-from replicasim._ir.node import add_node
-from replicasim._ir.op import Op
-from replicasim._ir.replica import Replica
-from replicasim._support.arrays import Array, Call
+from replicasim.models._needed import needed
 from replicasim.models._parallel import recomputed_layer
 from replicasim.models._parameters import parameters_of
 from replicasim.models._plan import Mesh
@@ -24,28 +19,6 @@ def kind_of(part: str) -> str:
 
 def _input_like(spec: TensorSpec, name: str, by_ref: bool = False) -> Tensor:
     return rs.graph_input(spec.shape, spec.dtype, name, by_ref, spec.meta_shape)
-
-
-class Needed(Op):
-    """Does nothing, but keeps the steps that make its input from being dropped."""
-
-    strided = moves_data = True
-
-    @property
-    def effect(self) -> Hashable:
-        return "needed"
-
-    def infer(self, t: TensorSpec) -> tuple[()]:
-        return ()
-
-    def bind(self, replica: Replica, t: Array) -> Iterable[Call]:
-        return ()
-
-    def cost(self, t: TensorSpec) -> Cost:
-        return Cost()
-
-    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
-        return LogicalWork(KernelKind.ADDRESSING, nbytes=0)
 
 
 class Block:
@@ -100,7 +73,7 @@ class Block:
         """The gradients of the weights and of `x`, from that of the result."""
         if self._runs_again:
             y, saved = self._call(saved[0], given)
-            add_node(Needed(), {"y": y})
+            needed(y)
         known = dict(zip(self._kept, saved, strict=True))
         known |= {own: given[name] for name, own in self._inputs.items() if name in given}
         gradients = ops.call(self._gradient.graph, g, [known[t] for t in self._read])

@@ -5,6 +5,7 @@ import numpy as np
 import replicasim as rs
 from replicasim import Tensor, ops
 from replicasim._support.arrays import Array
+from replicasim.models._needed import needed
 from replicasim.models._plan import Mesh
 from replicasim.models._transformer import in_dtype, integers
 from replicasim.ops import collectives, var_updates
@@ -39,6 +40,9 @@ def cross_entropy(
     marked = x if mesh.follows_megatron else ops.init(x.shape, x.dtype)
     var_updates.sparse_accumulate_(marked.flatten_(), rs.constant(np.full(rows, -scale)), places)
     gradient = x if marked is x else x + marked
+    if mesh.plan.kernels == "compiled":
+        # torchtitan compiles the layers, and leaves the loss eager.
+        needed(gradient)
     return ops.sum(ops.log(total) - picked), in_dtype(gradient, logits.dtype)
 
 

@@ -45,6 +45,11 @@ class Calls:
     def overlaps(self, call: Task) -> bool:
         return self.freedom.data if self.moves_weights(call) else self.freedom.model
 
+    def beside_compute(self, tasks: Sequence[Task]) -> list[Task]:
+        """The collectives of weights and gradients that overlap."""
+        calls = (task for task in tasks if task.kind is Kind.CALL)
+        return [call for call in calls if self.moves_weights(call) and self.overlaps(call)]
+
     def moves_work(self, call: Task) -> bool:
         """A pipeline's transfers are its schedule, so the work around them stays where it is."""
         is_transfer = call.step in self.shared and call.step.op.rounds is not None
