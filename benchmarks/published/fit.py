@@ -74,7 +74,7 @@ def reserved_too(runs: Sequence[Run]) -> list[Measurement]:
 
 
 def fit_network(calls: Sequence[Measurement]) -> Constants:
-    return fit(calls, NETWORK, Constants(), rounds=20)
+    return fit(calls, NETWORK, Constants(), rounds=10)
 
 
 def errors_by_source(
@@ -107,7 +107,7 @@ def refit(runs: Sequence[Run]) -> Constants:
         show(f"Collectives of {title}", sized)
 
     def fit_compute(times: Sequence[Measurement]) -> Constants:
-        return fit(times, COMPUTE, network, rounds=4, keep_slopes=True)
+        return fit(times, COMPUTE, network, rounds=1)
 
     times = measurements_of(runs, "step_seconds")
     compute = fit_compute(times)

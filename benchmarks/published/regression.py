@@ -13,6 +13,7 @@ _FIELDS = {f.name: f for f in msgspec.structs.fields(Accelerator)}
 # How far a measurement is expected to lie from the model. Beyond it, an error counts linearly.
 _NOISE = 0.05
 _PROBE = 0.05
+_REWEIGHTINGS = 10
 # An architecture's constants start from the shared ones, or from those of the one that it follows.
 _FOLLOWS = {"blackwell": "hopper"}
 
@@ -53,15 +54,11 @@ class Measurement:
 
 
 def fit(
-    measurements: Sequence[Measurement],
-    free: Sequence[Free],
-    fixed: Constants,
-    rounds: int,
-    keep_slopes: bool = False,
+    measurements: Sequence[Measurement], free: Sequence[Free], fixed: Constants, rounds: int
 ) -> Constants:
     """`fixed` with the free constants added, by Gauss-Newton steps from their defaults.
 
-    `keep_slopes` saves predictions where they are slow and nearly linear in the constants.
+    One round is enough where the predictions' logarithms are nearly linear in the constants'.
     """
     names = [constant.name for constant in free]
     measured = {m.machine.architecture for m in measurements}
@@ -73,19 +70,19 @@ def fit(
         if c.architecture_spread
     }
     pull = np.diag((_NOISE / np.array([*spreads.values()])) ** 2)
-    logs = np.zeros(len(spreads))
+    logs, weights = np.zeros(len(spreads)), np.array([m.weight for m in measurements])
     for number in range(rounds):
         constants = _constants(dict(zip(spreads, logs, strict=True)), fixed)
         own = [(m, constants.of(m.machine.architecture)) for m in measurements]
         errors = np.array([m.log_error(values) for m, values in own])
-        if not (number and keep_slopes):
-            slopes = [(_lineage(m.machine.architecture), m.slopes(v, names)) for m, v in own]
-            jacobian = np.array([[s[n] * (a in of) for n, a in spreads] for of, s in slopes])
-        weights = np.array([m.weight for m in measurements]) / np.hypot(1, errors / _NOISE)
-        weighted = jacobian.T * weights
-        step = np.linalg.solve(weighted @ jacobian + pull, weighted @ errors + pull @ logs)
+        slopes = [(_lineage(m.machine.architecture), m.slopes(v, names)) for m, v in own]
+        jacobian = np.array([[s[n] * (a in of) for n, a in spreads] for of, s in slopes])
+        step = np.zeros(len(spreads))
+        for _ in range(_REWEIGHTINGS):
+            weighted = jacobian.T * weights / np.hypot(1, (errors - jacobian @ step) / _NOISE)
+            step = np.linalg.solve(weighted @ jacobian + pull, weighted @ errors + pull @ logs)
         # Half steps settle where the quickest algorithm changes with the constants.
-        logs -= step if keep_slopes else step / 2
+        logs -= step if number == rounds - 1 else step / 2
     return _constants(dict(zip(spreads, logs, strict=True)), fixed)
 
 
