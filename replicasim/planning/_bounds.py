@@ -197,7 +197,7 @@ class Bounds:
 
     @property
     def _memory_rate(self) -> float:
-        return self._machine.memory_bytes_per_s * self._machine.pointwise_efficiency
+        return self._machine.memory_bytes_per_s * self._machine.memory_efficiency
 
     def _transfer_in(self, pp: int) -> float:
         """The seconds to send an activation to the next stage, where that is quickest."""

@@ -9,12 +9,12 @@ from replicasim import Tensor, ops
 from replicasim._analysis.lifetimes import Timeline
 from replicasim._cost.accelerator import Accelerator
 from replicasim._cost.simulation import Simulation
-from replicasim._ir.node import add_node
 from replicasim._passes.pipeline import compile_steps
 from replicasim._program.program import Program
 from replicasim._program.storage import Lifetime
-from replicasim.models._blocks import Block, Needed
+from replicasim.models._blocks import Block
 from replicasim.models._loss import cross_entropy
+from replicasim.models._needed import needed
 from replicasim.models._parallel import apply_plan
 from replicasim.models._parameters import parameters_of
 from replicasim.models._plan import Mesh
@@ -85,7 +85,7 @@ def _arriving(spec: rs.TensorSpec, name: str = "x") -> Tensor:
 
 def _keep(*results: Tensor) -> None:
     for t in results:
-        add_node(Needed(), {"t": t})
+        needed(t)
 
 
 def _held_at_turn(program: Program) -> int:
