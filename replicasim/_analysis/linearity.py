@@ -87,3 +87,9 @@ def routes_of(value: SsaValue) -> list[Route]:
     known = [view.buffer.data if view.is_whole else None for view in step.inputs]
     routes = step.op.routes(out.spec, [view.spec for view in step.inputs], known)
     return list(routes[len(routes) - len(value.reads) :])
+
+
+def may_be_product(value: SsaValue) -> bool:
+    """Whether a step combines two operands across their elements, as a matrix product does."""
+    op = value.step.op if value.step else None
+    return op is not None and len(value.reads) == 2 and not (op.elementwise or op.moves_data)

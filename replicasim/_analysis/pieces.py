@@ -9,7 +9,7 @@ from math import prod
 from typing import NamedTuple
 
 from replicasim._analysis.equality import Equality
-from replicasim._analysis.linearity import routes_of
+from replicasim._analysis.linearity import may_be_product, routes_of
 from replicasim._analysis.ssa import SsaValue
 from replicasim._analysis.updates import Updates
 from replicasim._ir.grouping import Grouping
@@ -44,7 +44,7 @@ class Pieces:
         self.meetings: dict[SsaValue, list[list[Along]]] = {}
         for value in equality.ssa.all:
             is_cut = value.variable or (value.step and value.step.op.cut_axis is not None)
-            if is_cut or _may_be_product(value) or not self._cuts.keys().isdisjoint(value.inputs):
+            if is_cut or may_be_product(value) or not self._cuts.keys().isdisjoint(value.inputs):
                 cuts = self._of_step(value) if value.step else self._of_join(value)
                 if differing := tuple(cut for cut in cuts if self._differs(value, cut)):
                     self._cuts[value] = differing
@@ -95,7 +95,7 @@ class Pieces:
     def _routed(self, value: SsaValue) -> Iterator[Along]:
         assert value.step and value.view
         cuts = [self.read(given, view, guesses=True) for view, given in value.operands]
-        if _may_be_product(value):
+        if may_be_product(value):
             cuts = [own or self._of_weight(value, index) for index, own in enumerate(cuts)]
         if not any(cuts):
             return
@@ -147,8 +147,3 @@ class Pieces:
             op.traffic or out.spec.rank == view.spec.rank or op.cuts_shard
         ):
             yield Along(Cut(grouping, op.label, step.source, 0), axis, out.spec.shape[axis])
-
-
-def _may_be_product(value: SsaValue) -> bool:
-    op = value.step.op if value.step else None
-    return op is not None and len(value.reads) == 2 and not (op.elementwise or op.moves_data)

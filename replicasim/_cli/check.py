@@ -23,7 +23,7 @@ _MOST_WARNINGS = 5
 @equal_stream_flag
 @json_flag
 def check(subject: Subject, equal_streams: tuple[str, ...], as_json: bool) -> int:
-    """Find where the replicas of MODEL.py may drift apart, without starting one.
+    """Find mistakes in how MODEL.py uses its replicas, without starting one.
 
     The exit code is 0 with no fault, 1 with a fault, and anything else if there is no verdict.
     """

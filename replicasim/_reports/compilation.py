@@ -43,7 +43,7 @@ class Compilation:
         return self._program.options
 
     def findings(self, equal_streams: Iterable[HostToDeviceStream | str] = ()) -> list[Finding]:
-        """What may make the replicas drift apart or misuse their shards, as `check` returns it."""
+        """The mistakes in how the program uses its replicas, as `check` returns it."""
         return findings_of(self._compiled, stream_names(self._ir, equal_streams))
 
     def schedule(self, explain: bool = False) -> Json:
@@ -123,7 +123,7 @@ def check(
     equal_streams: Iterable[HostToDeviceStream | str] = (),
     options: Options | Mapping[str, Any] | None = None,
 ) -> list[Finding]:
-    """What may make an Ir's replicas drift apart or misuse their shards. Nothing is run.
+    """What may make an Ir's replicas drift apart, or agree on a wrong result. Nothing is run.
 
     Causes come before their consequences, and notes last. `equal_streams` are input streams, or
     their names, that are assumed to bring the same data to every replica.

@@ -7,6 +7,7 @@ from replicasim._analysis.findings.finding import Finding, finding
 from replicasim._analysis.findings.scaling import Divided, Scaling, Way
 from replicasim._analysis.findings.wording import described, made_by, some_replicas
 from replicasim._analysis.forms import Forms
+from replicasim._analysis.linearity import Product, may_be_product
 from replicasim._analysis.partitions import Partition
 from replicasim._analysis.ssa import SsaValue, reached
 
@@ -21,6 +22,8 @@ class _Term(NamedTuple):
     way: Way = Way()
     # The op that adds it to something that differs between the replicas.
     added_at: SsaValue | None = None
+    # There it is set against each replica's own value, as in `w - sample`, which may be meant.
+    is_baseline: bool = False
 
 
 def counted_copies(forms: Forms) -> Iterator[Finding]:
@@ -39,7 +42,7 @@ def counted_copies(forms: Forms) -> Iterator[Finding]:
         if not (is_repeated or term.added_at):
             verdicts.add(scaling.at_later_sum(total, len(holders)))
         if Divided.YES not in verdicts:
-            is_sure = is_repeated or Divided.PERHAPS not in verdicts
+            is_sure = not term.is_baseline and (is_repeated or Divided.PERHAPS not in verdicts)
             undivided.append((total, term, holders, is_sure, divisions.sums))
     # The copies cancel in a ratio of two such sums, such as a loss over a count of tokens.
     copies = {total: len(holders) for total, _, holders, *_ in undivided}
@@ -104,7 +107,15 @@ class _Search:
                 term.is_whole and views[main].covers_buffer,
                 term.way.then(scale, others, divisors),
                 value if adds else term.added_at,
+                self._is_baseline(scale, products, groups) if adds else term.is_baseline,
             )
+
+    def _is_baseline(self, scale: float, products: list[Product], groups: Partition) -> bool:
+        """Whether the terms that differ have the other sign, and none is a matrix product."""
+        own = [
+            (p.scale, x) for p in products for x in p.factors if not self._equality.holds(x, groups)
+        ]
+        return all(other * scale < 0 and not may_be_product(x) for other, x in own)
 
     def matters(self, total: SsaValue, term: _Term) -> bool:
         """False for zeros, for a count of the members, and for a sum that is only a flag."""
@@ -175,5 +186,7 @@ def _report(total: SsaValue, term: _Term, holders: list[int], is_sure: bool) -> 
     if not is_sure:
         code = "possibly-counted-copies"
         remedy = f"That is right only if a factor before or after the sum holds 1/{copies}."
+        if term.is_baseline:
+            remedy = "That is right only if each replica's difference from it is meant to count."
     headline = f"'{term.name}' is equal on {where}, so {adding} counts it {copies} times."
     return finding(code, term.name, step.source, headline, cause, remedy)
