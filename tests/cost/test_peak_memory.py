@@ -5,8 +5,9 @@ import pytest
 from pytest import approx
 
 import replicasim as rs
-from replicasim import ops
+from replicasim import models, ops
 from replicasim._cost.simulation import Simulation
+from replicasim._passes.pipeline import compile_steps
 from replicasim.ops import var_updates
 from tests.cost.programs import (
     MATRIX_BYTES,
@@ -24,7 +25,7 @@ from tests.cost.programs import (
 def in_matrices(ir, kernels="eager"):
     """Weights, gradients, optimiser state and activations."""
     split = Simulation(compiled(ir)._program, kernels).memory
-    return tuple(round(nbytes / MATRIX_BYTES, 2) for nbytes in split)
+    return tuple(round(nbytes / MATRIX_BYTES, 2) for nbytes in split[:4])
 
 
 def gradient_of(w):
@@ -141,3 +142,17 @@ def test_each_stage_of_1f1b_holds_one_micro_batch_fewer():
     first, second, third, _ = (split.activations for split in simulation.role_memory)
     assert first > second > third and simulation.memory == simulation.role_memory[0]
     assert first - second == approx(second - third, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "overlap", "strands"),
+    [("eager", "all", True), ("eager", "none", False), ("fused", "all", False)],
+)
+def test_only_collectives_that_allocate_beside_compute_strand_memory(kernels, overlap, strands):
+    config = models.Config(family="llama", layers=3, hidden=64, heads=2, vocab=64)
+    plan = models.Plan(global_batch=2, dp=2, zero=3, kernels=kernels)
+    training = models.Training(models.Model.random(config), plan, 256)
+    program = compile_steps(training.ir, training.options)
+    memory = Simulation(program, kernels, overlap).memory
+    assert memory.total == sum(memory[:4])
+    assert (memory.claimed > memory.total) == strands
