@@ -29,9 +29,9 @@ LLAMA_70B = models.Config(
 )
 
 
-def time_search():
+def time_search(jobs):
     started = time.perf_counter()
-    ranking = planning.search(LLAMA_70B, "h100", devices=512, global_batch=512, seq=8192)
+    ranking = planning.search(LLAMA_70B, "h100", devices=512, global_batch=512, seq=8192, jobs=jobs)
     seconds, own = time.perf_counter() - started, psutil.Process()
     cpu = sum(sum(process.cpu_times()[:2]) for process in [own, *own.children()])
     print(f"{ranking}\n\n{seconds:.0f} s, and {cpu:.0f} CPU seconds in all processes")
@@ -105,5 +105,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("what", choices=["search", "bounds"])
     parser.add_argument("count", nargs="?", type=int, default=300)
+    parser.add_argument("--jobs", type=int, help="the search's processes")
     args = parser.parse_args()
-    sys.exit(time_search() if args.what == "search" else min(1, check_bounds(args.count)))
+    sys.exit(time_search(args.jobs) if args.what == "search" else min(1, check_bounds(args.count)))

@@ -65,7 +65,7 @@ class _Plan(click.Command):
     "--limit",
     type=Count(),
     metavar="N",
-    help="The most plans to compile.  [default: 12 to 48, by the model's depth]",
+    help="The most plans to compile.  [default: 10 to 48, by the model's depth]",
 )
 @click.option("-j", "--jobs", type=Count(256), metavar="N", help="Processes.  [default: up to 4]")
 @click.option("-o", "--output", metavar="FILE", help="Draw time against memory on this web page.")

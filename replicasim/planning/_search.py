@@ -28,7 +28,7 @@ _COMPILED_AT_ONCE, _PROBED_AT_ONCE = 4, 32
 # How many near misses are compiled, and the most that they may take, in devices' memories.
 _NEAR_MISSES, _NEAR = 2, 1.6
 # Compiling takes time in step with the layers. By default a search compiles this many in all.
-_LAYERS_COMPILED, _LEAST_LIMIT, _MOST_LIMIT = 960, 12, 48
+_LAYERS_COMPILED, _LEAST_LIMIT, _MOST_LIMIT = 800, 10, 48
 
 
 def search(
