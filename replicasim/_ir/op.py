@@ -288,7 +288,10 @@ class Op:
 
     @property
     def all_reduces(self) -> bool:
-        return self.reduces_by is not None and not self.cuts
+        """Whether each member gets the reduction over all members, as in no scan or scatter."""
+        if self.reduces_by is None or self.cuts or not (grouping := self.over):
+            return False
+        return self.made_from(0) == self.made_from(grouping.size - 1) == Share(range(grouping.size))
 
     @property
     def merge_key(self) -> Hashable:

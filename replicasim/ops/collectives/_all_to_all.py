@@ -19,6 +19,7 @@ class AllToAll(Collective):
     concat_axis: int
     name = "replicated_all_to_all"
     kind, pattern = "all-to-all", Pattern.ALL_TO_ALL
+    per_tensor = "split_axis", "concat_axis"
     moves_data = True
 
     def infer(self, x: TensorSpec) -> TensorSpec:

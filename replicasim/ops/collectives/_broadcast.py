@@ -1,6 +1,6 @@
 """Broadcast."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from replicasim._ir.grouping import ReplicaGrouping
 from replicasim._ir.lowering import Lowering, Operand
@@ -32,10 +32,6 @@ class Broadcast(Collective):
     name = "replicated_broadcast"
     kind, pattern = "broadcast", Pattern.TREE
     moves_data = in_place = True
-
-    @property
-    def merge_key(self) -> Hashable:
-        return self.kind, self.grouping, self.root
 
     def exchange(
         self, lowering: Lowering, received: Operand, sent: Operand, members: Sequence[Member]

@@ -63,6 +63,9 @@ class Collective(Grouped):
     pattern: ClassVar[Pattern]
     # Its MPI call can receive into the buffer that it sends.
     in_place: ClassVar[bool] = False
+    # The attributes in which merged collectives may differ. `exchange` is called on the first of
+    # them only, so all other attributes must match.
+    per_tensor: ClassVar[tuple[str, ...]] = ()
     # Every kind that is defined.
     kinds: ClassVar[list[str]] = []
 
@@ -107,7 +110,8 @@ class Collective(Grouped):
 
     @property
     def merge_key(self) -> Hashable:
-        return self.kind, self.grouping
+        common = (f.name for f in fields(self) if f.compare and f.name not in self.per_tensor)
+        return self.kind, *(getattr(self, name) for name in common)
 
     def merged(self, ops: Sequence[Any]) -> Op:
         return Merged(self.grouping, tuple(ops))

@@ -44,6 +44,7 @@ class AllGather(Collective):
     sums_gradients: bool = False
     name = "replicated_all_gather"
     kind, pattern = "all-gather", Pattern.ALL_GATHER
+    per_tensor = "output_shape", "axis", "reorder", "sums_gradients"
     moves_data = True
 
     def infer(self, x: TensorSpec) -> TensorSpec:

@@ -1,7 +1,7 @@
 """Permute: transfers between pairs of members."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property, reduce
 from operator import add
 
@@ -59,10 +59,6 @@ class Permute(Collective):
             rounds.setdefault(sent[pair[0]], []).append(pair)
             sent[pair[0]] += 1
         return [tuple(pairs) for pairs in rounds.values()]
-
-    @property
-    def merge_key(self) -> Hashable:
-        return self.kind, self.grouping, self.pairs
 
     def exchange(
         self, lowering: Lowering, received: Operand, sent: Operand, members: Sequence[Member]

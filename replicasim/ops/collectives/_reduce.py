@@ -1,6 +1,6 @@
 """All-reduce and reduce-scatter."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import field, replace
 
 from replicasim import dtypes, ops
@@ -34,6 +34,8 @@ LINEAR = (Reduction.ADD, Reduction.MEAN)
 
 
 class Reducing(Collective):
+    """A collective that reduces. Its `exchange` is `encode`, a `message`, and then `decode`."""
+
     reduction: Reduction
     # The op that the user wrote, if autodiff made this one as its gradient.
     written: str | None = field(default=None, kw_only=True, compare=False)
@@ -45,10 +47,6 @@ class Reducing(Collective):
     @property
     def reduces_by(self) -> str:
         return self.reduction.value
-
-    @property
-    def merge_key(self) -> Hashable:
-        return self.kind, self.grouping, self.reduction
 
     def wire_dtype(self, dtype: dtypes.dtype) -> dtypes.dtype:
         return dtypes.dtype.as_dtype(wire_for(self.reduction, dtype.as_numpy(), False).dtype)
@@ -92,6 +90,7 @@ class AllReduce(Reducing):
     divides: bool = True
     name = "replicated_all_reduce"
     kind, pattern = "all-reduce", Pattern.ALL_REDUCE
+    per_tensor = "spans_ir", "divides"
     in_place = True
 
     def prepare(self, ir: Ir, *inputs: TensorSpec) -> Op:
@@ -161,6 +160,7 @@ class ReduceScatter(Reducing):
     reorder: Reorder | None = None
     name = "replicated_reduce_scatter"
     kind, pattern = "reduce-scatter", Pattern.REDUCE_SCATTER
+    per_tensor = "makes_shard", "axis", "reorder"
     cuts = True
 
     def infer(self, x: TensorSpec) -> TensorSpec:
