@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import zlib
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -16,6 +17,7 @@ from replicasim.models._errors import ModelError, reading
 from replicasim.models._weights import LazyArrays, Model, check_shapes, moment_shapes, weight_shapes
 
 FORMAT, VERSION = "replicasim-checkpoint", "1"
+_FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 def open_tensors(path: Path) -> tuple[Any, dict[str, Shape]]:
@@ -27,6 +29,16 @@ def open_tensors(path: Path) -> tuple[Any, dict[str, Shape]]:
     return file, {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
 
 
+def check_floats(file: Any, name: str) -> None:
+    """Quantised weights mean nothing without their scales."""
+    if (dtype := file.get_slice(name).get_dtype()) not in _FLOATS:
+        raise ModelError(f"its {name} is {dtype}, and must be one of {', '.join(_FLOATS)}.")
+
+
+def _checksum(data: Array) -> int:
+    return zlib.crc32(np.ascontiguousarray(data, np.float32).data)
+
+
 def write_tensors(path: Path, tensors: Mapping[str, Array], metadata: dict[str, str]) -> None:
     """Replace `path` at once, and only when the new file is whole on the disk."""
     from safetensors import SafetensorError
@@ -36,9 +48,13 @@ def write_tensors(path: Path, tensors: Mapping[str, Array], metadata: dict[str, 
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
             draft = Path(folder, path.name)
+            draft.touch()
+            # safetensors makes a file that only its owner can read.
+            mode = (path if path.is_file() else draft).stat().st_mode
             save_file(arrays, draft, metadata)
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
+            draft.chmod(mode)
             draft.replace(path)
     except (OSError, SafetensorError) as cause:
         raise ModelError(f"Cannot write {path}: {getattr(cause, 'strerror', cause)}") from None
@@ -46,18 +62,22 @@ def write_tensors(path: Path, tensors: Mapping[str, Array], metadata: dict[str, 
 
 def save_checkpoint(model: Model, path: str | os.PathLike[str]) -> None:
     """Write the config, weights and optimiser state. A crash leaves an older file as it was."""
+    tensors = {**model.weights, **model.moments}
     metadata = {
         "format": FORMAT,
         "version": VERSION,
         "config": json.dumps(asdict(model.config), default=np.generic.item),
         "steps": str(model.steps),
+        "checksums": json.dumps({name: _checksum(data) for name, data in tensors.items()}),
     }
-    write_tensors(Path(path), {**model.weights, **model.moments}, metadata)
+    write_tensors(Path(path), tensors, metadata)
 
 
 def load_checkpoint(path: str | os.PathLike[str]) -> Model:
     """The model that `save_checkpoint` wrote. It resumes under any plan."""
     with reading(Path(path)):
+        if Path(path).is_dir():
+            raise ModelError("it is a folder. For a hub model, use load_pretrained.")
         file, shapes = open_tensors(Path(path))
         metadata = file.metadata() or {}
         if metadata.get("format") != FORMAT:
@@ -68,11 +88,20 @@ def load_checkpoint(path: str | os.PathLike[str]) -> Model:
             )
         try:
             config, steps = Config(**json.loads(metadata["config"])), int(metadata["steps"])
-        except (KeyError, TypeError) as cause:
+            checksums = dict(json.loads(metadata.get("checksums", "{}")))
+        except (KeyError, TypeError, ValueError) as cause:
             raise ModelError(f"its metadata is damaged: {cause}") from None
         weights, moments = weight_shapes(config), moment_shapes(config)
         if shapes.keys().isdisjoint(moments):
             moments = {}
         check_shapes(shapes, weights | moments)
-    read = file.get_tensor
+        for name in shapes:
+            check_floats(file, name)
+
+    def read(name: str) -> Array:
+        data: Array = file.get_tensor(name)
+        if name in checksums and checksums[name] != _checksum(data):
+            raise ModelError(f"Cannot read {path}: its {name} has changed since it was saved.")
+        return data
+
     return Model(config, LazyArrays(weights, read), LazyArrays(moments, read), steps)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replicasim._support.arrays import Array
-from replicasim.models._errors import ModelError, check_choice, check_counts
+from replicasim.models._errors import ModelError, check_choice, check_counts, check_positive
+from replicasim.models._rows import cells_of, required
 
 
 class RopeScaling(NamedTuple):
@@ -86,12 +87,19 @@ class Config:
             raise ModelError("Only the llama family can have experts.")
         if 0 < self.experts < self.top_k:
             raise ModelError(f"top_k ({self.top_k}) is more than experts ({self.experts}).")
-        if (s := self.rope_scaling) and not (
-            s.factor > 0 and s.low_freq_factor < s.high_freq_factor
-        ):
-            raise ModelError(f"{s} needs a factor above 0, and the low factor below the high one.")
+        for name in ("tied", "exact_gelu"):
+            check_choice(ModelError, name, getattr(self, name), (False, True))
+        for token in self.end_tokens:
+            # Some configs have -1 for none.
+            check_counts(ModelError, -1, end_tokens=token)
+        check_positive(ModelError, rope_base=self.rope_base)
+        if s := self.rope_scaling:
+            check_positive(ModelError, factor=s.factor, high_freq_factor=s.high_freq_factor)
+            check_counts(ModelError, 0, original_max_position_embeddings=s[-1])
+            if not s.low_freq_factor < s.high_freq_factor:
+                raise ModelError(f"{s} needs the low factor below the high one.")
         limits = dict.fromkeys(("dropout", "embedding_dropout", "attention_dropout"), 1.0)
-        for name, limit in (limits | {"norm_epsilon": math.inf, "rope_base": math.inf}).items():
+        for name, limit in (limits | {"norm_epsilon": math.inf}).items():
             value = getattr(self, name)
             if not isinstance(value, Real) or not 0 <= float(value) < limit:
                 raise ModelError(f"{name} must be at least 0 and below {limit}, not {value!r}.")
@@ -99,9 +107,9 @@ class Config:
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> Config:
         """From a table's row, with the columns from `family` to `seq`. Cells may be text."""
-        sizes = ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab")
-        settings: dict[str, Any] = {name: int(row[name]) for name in sizes}
-        return cls(family=row["family"].strip(), positions=int(row["seq"]), **settings)
+        cells, names = cells_of(row), ("family", "layers", "hidden", "heads", "kv_heads", "ffn")
+        settings = {name: required(cells, name) for name in (*names, "vocab")}
+        return cls(positions=required(cells, "seq"), **settings)
 
     @property
     def has_dropout(self) -> bool:

@@ -1,8 +1,9 @@
 """Refusing sizes, settings and files."""
 
+import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 
 
@@ -18,6 +19,12 @@ def check_counts(error: type[ValueError], least: int, **counts: object) -> None:
     for name, value in counts.items():
         if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
             raise error(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_positive(error: type[ModelError], **numbers: object) -> None:
+    for name, value in numbers.items():
+        if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+            raise error(f"{name} must be above 0, and a finite number, not {value!r}.")
 
 
 def check_choice(

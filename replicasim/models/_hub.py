@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from replicasim._support.arrays import Array, Shape
-from replicasim.models._checkpoint import open_tensors, write_tensors
+from replicasim.models._checkpoint import check_floats, open_tensors, write_tensors
 from replicasim.models._config import Config
 from replicasim.models._errors import ModelError, reading
 from replicasim.models._hub_config import config_from
@@ -47,6 +47,7 @@ _LLAMA = {
     **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
     "router": "block_sparse_moe.gate",
 }
+_HEAD = "lm_head.weight"
 _EXPERTS = {"gate": "w1", "up": "w3", "down": "w2"}
 # What transformers puts before every name but the output matrix's, if the model has a head.
 _PREFIX = {"gpt": "transformer.", "llama": "model."}
@@ -70,7 +71,7 @@ class _Stored(NamedTuple):
 
 def _stored(config: Config, name: str) -> _Stored:
     is_gpt = config.family == "gpt"
-    names = (_GPT2 if is_gpt else _LLAMA) | {OUTPUT: "lm_head.weight"}
+    names = (_GPT2 if is_gpt else _LLAMA) | {OUTPUT: _HEAD}
     if name in names:
         return _Stored([names[name]])
     module, kind = name.rsplit(".", 1)
@@ -137,10 +138,12 @@ def load_pretrained(source: str | os.PathLike[str]) -> Model:
     for path in paths:
         with reading(path):
             file, stored_shapes = open_tensors(path)
-        for key, shape in stored_shapes.items():
-            name = key.removeprefix(_PREFIX[config.family])
-            if not name.endswith(_DERIVED) and not (config.tied and name == "lm_head.weight"):
-                readers[name], found[name] = partial(file.get_tensor, key), shape
+            for key, shape in stored_shapes.items():
+                if not (name := key.removeprefix(_PREFIX[config.family])).endswith(_DERIVED):
+                    check_floats(file, key)
+                    readers[name], found[name] = partial(file.get_tensor, key), shape
+    # Some files hold a tied matrix under both of its names.
+    twice = config.tied and found.pop(_HEAD, None) is not None
 
     shapes = weight_shapes(config)
     places = {name: _stored(config, name) for name in shapes}
@@ -150,6 +153,11 @@ def load_pretrained(source: str | os.PathLike[str]) -> Model:
     def read(name: str) -> Array:
         place = places[name]
         data = np.stack([readers[stored]() for stored in place.names])
+        if twice and name == TOKENS and not np.array_equal(data[0], readers[_HEAD](), True):
+            raise ModelError(
+                f"Cannot read {source}: its {_HEAD} differs from its embedding, to which the "
+                f"config ties it. Set tie_word_embeddings to false in {CONFIG}."
+            )
         if place.third is not None:
             data = np.split(data, 3, axis=-1)[place.third]
         data = data.swapaxes(1, 2) if place.transposed else data

@@ -39,7 +39,7 @@ def config_from(settings: object) -> Config:
         raise ModelError("it has no model_type.")
     try:
         # transformers 5 keeps all of the rotary settings in one object.
-        rope = dict(settings.get("rope_scaling") or settings.get("rope_parameters") or {})
+        rope = {**(settings.get("rope_scaling") or settings.get("rope_parameters") or {})}
         rope.setdefault("rope_type", rope.pop("type", "default"))
         settings = settings | rope
         for name, values in _SUPPORTED.items():

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Real
 
 import replicasim as rs
 from replicasim import Tensor, ops
@@ -29,10 +30,12 @@ class AdamW:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if name in ("epsilon", "clip", "loss_scale") and not value > 0:
+            if not isinstance(value, Real):
+                raise ModelError(f"{name} must be a number, not {value!r}.")
+            if name in ("epsilon", "clip", "loss_scale") and not float(value) > 0:
                 raise ModelError(f"{name} must be above 0, not {value!r}.")
             limit = 1 if name.startswith("beta") else math.inf
-            if name != "clip" and not 0 <= value < limit:
+            if name != "clip" and not 0 <= float(value) < limit:
                 raise ModelError(f"{name} must be at least 0 and below {limit}, not {value!r}.")
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import replicasim as rs
 from replicasim.models._config import Config
-from replicasim.models._errors import PlanError, check_choice, check_counts
+from replicasim.models._errors import PlanError, check_choice, check_counts, check_positive
+from replicasim.models._rows import cells_of
 
 DTYPES = {"fp32": rs.float32, "bf16": rs.bfloat16, "fp16": rs.float16}
 _SIZES = ("global_batch", "micro_batch", "tp", "pp", "virtual_stages", "cp", "dp")
@@ -34,8 +35,8 @@ def check_value(name: str, value: Any) -> None:
         check_choice(PlanError, name, value, _VALUES[name])
     elif name != "capacity_factor":
         check_counts(PlanError, 1, **{name: value})
-    elif value is not None and not 0 < value < math.inf:
-        raise PlanError(f"capacity_factor must be above 0, not {value!r}.")
+    elif value is not None:
+        check_positive(PlanError, capacity_factor=value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,10 +87,8 @@ class Plan:
 
         Cells may be text. An empty one leaves the default.
         """
-        cells = {name: str(cell).strip() for name, cell in row.items() if cell is not None}
-        kinds: dict[str, Any] = dict.fromkeys(_CHOICES, str)
-        kinds |= dict.fromkeys((*_SIZES, "ep", "zero", "sequence_parallel"), int)
-        return cls(**{name: kind(cells[name]) for name, kind in kinds.items() if cells.get(name)})
+        cells, names = cells_of(row), (*_SIZES, *_CHOICES, "ep", "zero", "sequence_parallel")
+        return cls(**{name: cells[name] for name in names if name in cells})
 
     @property
     def replicas(self) -> int:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replicasim._support.arrays import Array, Shape
+from replicasim._support.arrays import Array, Shape, from_torch
 from replicasim.models._config import Config
-from replicasim.models._errors import ModelError
+from replicasim.models._errors import ModelError, check_counts
 
 TOKENS, OUTPUT = "embedding.tokens", "head.tokens"
 MOMENTS = ("first_moment", "second_moment")
@@ -115,8 +115,11 @@ class Model:
     steps: int = 0
 
     def __post_init__(self) -> None:
-        for arrays, shapes in (self.weights, weight_shapes), (self.moments, moment_shapes):
-            if not isinstance(arrays, LazyArrays) and (arrays or arrays is self.weights):
+        check_counts(ModelError, 0, steps=self.steps)
+        for name, shapes in ("weights", weight_shapes), ("moments", moment_shapes):
+            arrays = getattr(self, name)
+            if not isinstance(arrays, LazyArrays) and (arrays or name == "weights"):
+                object.__setattr__(self, name, {k: from_torch(v) for k, v in arrays.items()})
                 try:
                     check_shapes({k: np.shape(v) for k, v in arrays.items()}, shapes(self.config))
                 except ModelError as cause:
