@@ -15,6 +15,8 @@ from replicasim import ops, transforms
 from replicasim.compat import _missing, _paths, _popart, _popdist
 
 _PACKAGES = {"popxl": replicasim, "popart": _popart, "popdist": _popdist}
+# These have no alias, so that a PopXL program does not pay for importing them.
+_NOT_IN_POPXL = ("compat", "models", "planning")
 # Programs often import these without using them, so only a name taken from one is an error.
 _EMPTY_MODULES = ("popart._internal", "popart._internal.ir")
 _LOCATION_TYPES = (
@@ -67,7 +69,7 @@ def _add_module(name: str, source: ModuleType, names: Iterable[str]) -> ModuleTy
 
 def _public_modules(package: ModuleType) -> Iterator[ModuleType]:
     for found in pkgutil.iter_modules(package.__path__):
-        if not found.name.startswith("_") and found.name not in ("compat", "models"):
+        if not found.name.startswith("_") and found.name not in _NOT_IN_POPXL:
             module = importlib.import_module(f"{package.__name__}.{found.name}")
             yield module
             if found.ispkg:
