@@ -112,6 +112,8 @@ class Training(ModelProgram):
                 f"tokens, but these have the shape {text.shape}."
             )
         rate = self._optimizer.learning_rate if learning_rate is None else learning_rate
+        if not 0 <= rate < np.inf:
+            raise ModelError(f"learning_rate must be at least 0 and finite, not {rate!r}.")
         data = {
             "text": text,
             "learning_rate": np.array(rate, np.float32),

@@ -105,3 +105,9 @@ def test_a_row_from_a_spreadsheet_or_a_data_frame_reads_like_a_clean_one():
 def test_a_value_of_the_wrong_kind_is_named(make, message):
     with pytest.raises(models.ModelError, match=message):
         make()
+
+
+@pytest.mark.parametrize("rate", [np.nan, np.inf, -1])
+def test_a_learning_rate_that_would_ruin_the_weights_is_refused(rate):
+    with pytest.raises(models.ModelError, match="learning_rate must be at least 0"):
+        models.Training(MODEL, models.Plan(), seq=2).step([[1, 2, 3]], rate)
