@@ -48,14 +48,19 @@ class Trail:
         )
 
     def _first(self, trail: Sequence[Captured]) -> Captured:
-        suspects = (
-            t for t in trail if self._relations[t].match in _OFF and not self._is_local_mean(t)
-        )
-        unmatched = (t for t in trail if self._relations[t].match is Match.UNMATCHED)
-        for candidates in (suspects, unmatched):
+        # Indices differ by design far more often than values do.
+        floats = [tensor for tensor in trail if tensor.roundoff]
+        unmatched = (t for t in floats if self._relations[t].match is Match.UNMATCHED)
+        for candidates in (filter(self._is_suspect, floats), unmatched):
             if first := next((t for t in candidates if not self._is_harmless(t)), None):
                 return first
         return self._last
+
+    def _is_suspect(self, tensor: Captured) -> bool:
+        match = self._relations[tensor].match
+        if match is Match.UNMATCHED:
+            return bool(tensor.over) and all(map(self._relations.matches, tensor.parents))
+        return match in _OFF and not self._is_local_mean(tensor)
 
     def _is_local_mean(self, tensor: Captured) -> bool:
         """A mean over a replica's own samples makes their gradients as many times too large."""

@@ -127,7 +127,7 @@ class Relations:
         for groups, total in self._forms(tensor, values):
             size = len(groups[0])
             forms = {"sum": total, "mean": total / size}
-            if tensor.elements <= 4096:
+            if tensor.roundoff and tensor.elements <= 4096:
                 forms["maximum"] = joined(np.max([values[r] for r in g], axis=0) for g in groups)
             for name, whole in forms.items():
                 if whole.any() and counterpart.pool.has_all(whole, tensor.noise * size):
