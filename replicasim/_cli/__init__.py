@@ -23,7 +23,7 @@ from replicasim.errors import LaunchError
 # In the order that the help lists them.
 _SUMMARIES = {
     run: "Run a script, with an MPI rank for each replica.",
-    check: "Find where replicas may drift apart.",
+    check: "Find misused collectives and shards, without running.",
     compare: "Find the first line where N replicas differ from one.",
     schedule: "Show the compiled steps and MPI calls.",
     tiles: "Show memory per tile, and how shards are ordered.",
