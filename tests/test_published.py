@@ -11,9 +11,11 @@ from msgspec.structs import replace
 
 from benchmarks.published import fit
 from benchmarks.published.__main__ import main
+from benchmarks.published.configuration import Configuration
 from benchmarks.published.regression import Free, Measurement
 from benchmarks.published.regression import fit as regress
 from benchmarks.published.runs import RUNS, Run, read_runs
+from benchmarks.published.table import Row
 from replicasim._cost.accelerator import Constants, built_in, fitted_constants
 
 ROWS = {row.text("id"): row for row in read_runs()}
@@ -32,7 +34,7 @@ SMALL |= {"devices_per_node": "4", "inter_node_bytes_per_s": "12.5e9"}
     ],
 )
 def test_a_run_of_each_framework_is_predicted(name):
-    seconds, memory = Run.compile(row := ROWS[name]).predict()
+    seconds, memory = Run(row := ROWS[name]).predict()
     assert seconds == pytest.approx(row.number("step_seconds"), rel=0.08)
     if measured := row.number("peak_memory_bytes"):
         assert memory == pytest.approx(measured, rel=0.1)
@@ -72,7 +74,7 @@ def saved(*rows, **dialect):
 def predict(tmp_path):
     def run(text, *flags):
         (path := tmp_path / "runs.csv").write_bytes(text.encode())
-        return CliRunner().invoke(main, [*flags, str(path)])
+        return CliRunner().invoke(main, ["-j1", *flags, str(path)])
 
     return run
 
@@ -104,7 +106,9 @@ def test_reserved_memory_is_more_than_allocated(predict):
         ({"layers": "many"}, "layers must be a number from 0, not 'many'."),
         ({"seq": ""}, "seq is empty."),
         ({"devices": "16"}, "tp x pp x cp x dp is 8, not 16."),
-        ({"dtype": "fp8"}, "dtype must be one of"),
+        ({"dtype": "int4"}, "dtype must be one of"),
+        ({"dtype": "fp8", "device": "A100-80GB"}, "a100-80gb has no float8 products."),
+        ({"ffn": ""}, "ffn is empty"),
         ({"memory_kind": "peak"}, "memory_kind must be allocated or reserved"),
     ],
 )
@@ -116,8 +120,59 @@ def test_a_bad_row_is_named_and_gets_no_figures(predict, cells, message):
 
 
 def test_the_table_gives_errors_and_a_bad_row_costs_no_other(predict):
-    output = predict(saved(SMALL | {"tp": "3"}, SMALL)).stdout
-    assert "The mean error of the step is" in output and "over 1 run." in output
+    rows = SMALL | {"tp": "3"}, SMALL | {"more": "1"}, SMALL | {"peak_memory_bytes": "?"}
+    result = predict(saved(*rows), "-j2")
+    assert "The mean error of the step is" in result.stdout and "over 1 run." in result.stdout
+    assert [line[:6] for line in result.stderr.splitlines()] == ["line 2", "line 3", "line 4"]
+
+
+def test_an_unforeseen_failure_costs_only_its_row(predict):
+    result = predict(saved(SMALL | {"id": "vast", "seq": "1e15"}, SMALL | {"pp": ""}), "--json")
+    vast, usual = json.loads(result.stdout)
+    assert (vast["id"], vast["step_seconds"]) == ("vast", None) and usual["step_seconds"] > 0
+
+
+def configured(**cells):
+    return Configuration(Row(2, SMALL | cells))
+
+
+def test_empty_cells_and_other_spellings_mean_the_usual():
+    usual = configured(kv_heads="128")
+    empty = dict.fromkeys(("kv_heads", "dp", "cp", "micro_batch", "dtype", "attention"), "")
+    other = configured(**empty, device="NVIDIA B200 SXM")
+    assert (other.config, other.plan, other.machine) == (usual.config, usual.plan, usual.machine)
+    assert other.remarks[-1] == "dtype is empty, and taken as bf16." and not usual.remarks
+    assert configured(dtype="BFloat16").plan == usual.plan
+    assert configured(device="A100 80GB").machine.name == "a100-80gb"
+
+
+@pytest.mark.parametrize(
+    ("cells", "sizes"),
+    [
+        ({"heads": "10", "kv_heads": "10", "hidden": "1280"}, (12, 12, 128, 53248)),
+        ({"kv_heads": "2", "ffn": "1001"}, (128, 4, 128, 1004)),
+        ({"cp": "64", "devices": ""}, (256, 32, 64, 53248)),
+    ],
+)
+def test_sizes_that_the_plan_does_not_divide_are_adapted_and_named(cells, sizes):
+    found = configured(**cells)
+    config = found.config
+    assert (config.heads, config.kv_heads, config.head_size, config.ffn) == sizes
+    assert "So that the plan divides them" in found.remarks[0]
+    found.plan.check(config, found.seq)
+
+
+def test_float8_speeds_up_the_layers_alone_and_is_marked():
+    def saving(layers):
+        half, narrow = (
+            Run(Row(2, SMALL | {"layers": layers, "dtype": d})) for d in ("bf16", "fp8")
+        )
+        assert "unvalidated" in narrow.configuration.remarks[0]
+        seconds = half.predict().step_seconds, narrow.predict().step_seconds
+        assert seconds[0] / 2 < seconds[1] < seconds[0]
+        return seconds[0] - seconds[1]
+
+    assert saving("2") == pytest.approx(2 * saving("1"), rel=0.1)
 
 
 def test_a_missing_column_is_named(predict):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import msgspec
 
 from benchmarks.published import DATA
-from benchmarks.published.runs import machine_of
+from benchmarks.published.configuration import machine_of
 from benchmarks.published.table import Row, read
 from replicasim._cost.accelerator import Accelerator
 from replicasim._cost.network import collective_seconds

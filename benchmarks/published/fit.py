@@ -10,7 +10,7 @@ import msgspec
 
 from benchmarks.published.collectives import LARGE_BYTES, read_calls
 from benchmarks.published.regression import Free, Measurement, fit
-from benchmarks.published.runs import Run, read_runs
+from benchmarks.published.runs import Run, for_each, jobs_option, read_runs
 from replicasim._cost import accelerator
 from replicasim._cost.accelerator import Constants
 
@@ -124,10 +124,9 @@ def refit(runs: Sequence[Run]) -> Constants:
 
 @click.command(help=__doc__)
 @click.option("--dry-run", is_flag=True, help=f"Leave {FITTED.name} as it is.")
-def main(dry_run: bool) -> None:
-    errors = click.get_text_stream("stderr")
-    with click.progressbar(read_runs(), label="Compiling", file=errors) as rows:
-        runs = [Run.compile(row) for row in rows]
+@jobs_option
+def main(dry_run: bool, jobs: int | None) -> None:
+    runs = for_each(Run, read_runs(), jobs)
     text = msgspec.json.format(msgspec.json.encode(refit(runs))).decode()
     click.echo(text)
     if not dry_run:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 _BLANKS = ("", "-", "n/a", "na", "nan", "null")
 _FLAGS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+_TOO_LONG = "it has more cells than the header. Is a quote missing?"
 
 
 class TableError(ValueError):
@@ -22,6 +23,8 @@ class Row:
     cells: dict[str, str]
     # A spreadsheet that separates cells with semicolons writes 2,5 for 2.5.
     decimal_comma: bool = False
+    # Why its cells cannot be trusted.
+    fault: str = ""
 
     def text(self, column: str) -> str:
         return self.cells.get(column, "")
@@ -74,10 +77,9 @@ def read(path: Path, required: Collection[str]) -> list[Row]:
         raise TableError(f"it has two columns named {repeated[0]}.")
     rows = []
     for line, cells in tables[delimiter].items():
-        if any(cells[len(names) :]) and line > start:
-            raise TableError(f"line {line} has more cells than the header. Is a quote missing?")
         if line > start and cells != tables[delimiter][start]:
-            rows.append(Row(line, dict(zip(names, cells, strict=False)), delimiter == ";"))
+            fault = _TOO_LONG if any(cells[len(names) :]) else ""
+            rows.append(Row(line, dict(zip(names, cells, strict=False)), delimiter == ";", fault))
     return rows
 
 

@@ -10,14 +10,14 @@ from replicasim._analysis.cohorts import Cohort, Cohorts
 from replicasim._analysis.rendezvous import Channel, Post, Repeated
 from replicasim._cost.accelerator import Accelerator
 from replicasim._cost.fusion import charges
-from replicasim._cost.prices import style_of
+from replicasim._cost.prices import compute_seconds, style_of
 from replicasim._cost.timeline.calls import Calls, Freedom
 from replicasim._cost.timeline.devices import Device, Span
 from replicasim._cost.timeline.memory import MemorySplit, peak_memory
 from replicasim._cost.timeline.ordering import ordered
 from replicasim._cost.timeline.playing import play
 from replicasim._cost.timeline.script import Catalogue, Script
-from replicasim._cost.timeline.tariff import Tariff
+from replicasim._cost.timeline.tariff import Pricing, Tariff
 from replicasim._cost.timeline.tasks import write_out
 from replicasim._ir.grouping import Grouping
 from replicasim._passes.pipeline import collector_paused
@@ -119,9 +119,11 @@ class Simulation:
         """That of the fullest device."""
         return max(self.role_memory, key=lambda memory: memory.claimed)
 
-    def run(self, machine: Accelerator, spans: int = 0) -> Outcome:
+    def run(
+        self, machine: Accelerator, spans: int = 0, price: Pricing = compute_seconds
+    ) -> Outcome:
         """With `spans`, it records what happens, and skips no repeat until it has so many."""
-        tariff = Tariff(self._catalogue, machine)
+        tariff = Tariff(self._catalogue, machine, price)
         devices = play([script for role in self._scripts for script in role], tariff, spans)
         remaining, roles = iter(devices), []
         for members, memory, scripts in zip(

@@ -1,10 +1,15 @@
 """The seconds that each entry of a catalogue takes on one machine."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from replicasim._cost.accelerator import Accelerator
-from replicasim._cost.prices import bytes_sent, communication_seconds, compute_seconds, peak_seconds
+from replicasim._cost.fusion import Charge
+from replicasim._cost.prices import bytes_sent, communication_seconds, peak_seconds
 from replicasim._cost.timeline.script import Catalogue, Side
+
+# The seconds of a kernel.
+Pricing = Callable[[Charge, Accelerator], float]
 
 
 class Price(NamedTuple):
@@ -23,10 +28,10 @@ class Price(NamedTuple):
 
 
 class Tariff:
-    def __init__(self, catalogue: Catalogue, machine: Accelerator) -> None:
+    def __init__(self, catalogue: Catalogue, machine: Accelerator, price: Pricing) -> None:
         self.catalogue, self.slowdown = catalogue, machine.overlap_slowdown
         charges, kernels = catalogue.charges.entries, catalogue.kernels.entries
-        seconds = [compute_seconds(charge, machine) for charge in charges]
+        seconds = [price(charge, machine) for charge in charges]
         at_peak = [peak_seconds(charge, machine) for charge in charges]
         self.kernels = [seconds[kernel.charge] for kernel in kernels]
         self._at_peak = [at_peak[kernel.charge] for kernel in kernels]
@@ -40,7 +45,7 @@ class Tariff:
         ]
         self.branches: list[Price] = []
         for _, sides in catalogue.branches:
-            self.branches.append(max(map(self._price, sides), key=lambda price: price.seconds))
+            self.branches.append(max(map(self._price, sides), key=lambda side: side.seconds))
 
     def _price(self, side: Side) -> Price:
         catalogue = self.catalogue
