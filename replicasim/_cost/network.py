@@ -4,6 +4,7 @@ Like NCCL's own tuner, it prices each choice as hops plus bytes over a rate, and
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -24,14 +25,21 @@ class _Algorithm(NamedTuple):
     in_switch: bool = False
 
 
+class _Placement(NamedTuple):
+    members: int
+    nodes: int
+    # The members on the node that has the fewest. All that enters it takes their network cards.
+    fewest: int
+
+
 def collective_seconds(
     machine: Accelerator, pattern: Pattern, nbytes: float, grouping: Grouping
 ) -> float:
     """All the groups at once. `nbytes` is the larger of a member's input and its result."""
     if grouping.size == 1:
         return 0
-    nodes = nodes_spanned(grouping, machine.devices_per_node)
-    return _quickest(machine, pattern, nbytes, grouping.size, nodes)
+    placements = _placements(grouping, machine.devices_per_node)
+    return max(_quickest(machine, pattern, nbytes, placement) for placement in placements)
 
 
 def transfer_seconds(
@@ -41,17 +49,20 @@ def transfer_seconds(
     pairs = tuple((source, destination) for source, destination in pairs if source != destination)
     if not pairs:
         return 0
-    nodes = 1 + _crosses_nodes(grouping, pairs, machine.devices_per_node)
-    return _quickest(machine, Pattern.POINT_TO_POINT, nbytes, 2, nodes)
+    crosses = _crosses_nodes(grouping, pairs, machine.devices_per_node)
+    placement = _Placement(2, 2, 1) if crosses else _Placement(2, 1, 2)
+    return _quickest(machine, Pattern.POINT_TO_POINT, nbytes, placement)
 
 
 def _quickest(
-    machine: Accelerator, pattern: Pattern, nbytes: float, members: int, nodes: int
+    machine: Accelerator, pattern: Pattern, nbytes: float, placement: _Placement
 ) -> float:
     inside = machine.intra_node_bytes_per_s
     if machine.node_links == "mesh":
         # Only the links that lead to the group's other members carry anything.
-        inside *= max(1, members / nodes - 1) / max(1, machine.devices_per_node - 1)
+        inside *= max(1, placement.members / placement.nodes - 1) / max(
+            1, machine.devices_per_node - 1
+        )
     between = machine.inter_node_bytes_per_s * machine.inter_node_efficiency
 
     def seconds(algorithm: _Algorithm) -> float:
@@ -65,42 +76,49 @@ def _quickest(
         bulk = latency * machine.bulk_latency_factor + sending
         return bulk if in_switch else min(bulk, latency + sending / machine.low_latency_rate_share)
 
-    algorithms = _algorithms(pattern, members, nodes, machine.node_links == "reducing switch")
+    algorithms = _algorithms(pattern, placement, machine.node_links == "reducing switch")
     return machine.collective_launch_seconds + min(map(seconds, algorithms))
 
 
-def _algorithms(pattern: Pattern, members: int, nodes: int, reducing: bool) -> Iterator[_Algorithm]:
+def _algorithms(pattern: Pattern, placement: _Placement, reducing: bool) -> Iterator[_Algorithm]:
+    members, nodes, fewest = placement
     local = members / nodes
     inside, between = local > 1, nodes > 1
     if pattern is Pattern.POINT_TO_POINT:
         yield _Algorithm(not between, between, not between, between)
         return
     if pattern is Pattern.ALL_TO_ALL:
-        yield _Algorithm(local - 1, between, (local - 1) / members, 1 - local / members)
+        yield _Algorithm(local - 1, between, (local - 1) / members, 1 - fewest / members)
         return
 
     # A ring enters and leaves each node once. There is one for each member's network card.
     laps, sent = 1 + (pattern is Pattern.ALL_REDUCE), pattern.share_sent(members)
     hops = laps * (members - nodes), laps * (nodes - 1)
-    yield _Algorithm(*hops, sent * inside, sent * between / local)
+    yield _Algorithm(*hops, sent * inside, sent * between / fewest)
     if pattern is not Pattern.ALL_REDUCE:
         return
 
     # A chain in each node and two binary trees over the nodes, up and then down. Each tree takes
     # half of the data, and of two nodes neither has a parent and a child in the same tree.
-    levels, crossing = 2 * math.ceil(math.log2(nodes)), min(2, nodes - 1) / local
+    levels, crossing = 2 * math.ceil(math.log2(nodes)), min(2, nodes - 1) / fewest
     if between:
         yield _Algorithm(2 * (local - 1), levels, 2 * (1 - 1 / local), crossing)
     if reducing and local > 2:
         yield _Algorithm(2 * (local - 1), levels, 1, crossing, in_switch=True)
 
 
-@lru_cache(maxsize=256)
 def nodes_spanned(grouping: Grouping, replicas_per_node: int) -> int:
-    """The most nodes that one group lies on. Replicas fill the nodes in order."""
-    if grouping.size == grouping.replicas:
-        return -(-grouping.replicas // replicas_per_node)
-    return max(len({r // replicas_per_node for r in group}) for group in grouping.groups)
+    """The most nodes that one group lies on."""
+    return max(placement.nodes for placement in _placements(grouping, replicas_per_node))
+
+
+@lru_cache(maxsize=256)
+def _placements(grouping: Grouping, per_node: int) -> frozenset[_Placement]:
+    """The ways in which the groups lie. Replicas fill the nodes in order."""
+    if (size := grouping.size) == grouping.replicas:
+        return frozenset({_Placement(size, -(-size // per_node), size % per_node or per_node)})
+    counts = (Counter(r // per_node for r in group) for group in grouping.groups)
+    return frozenset(_Placement(size, len(count), min(count.values())) for count in counts)
 
 
 @lru_cache(maxsize=1024)

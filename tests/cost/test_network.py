@@ -65,3 +65,11 @@ def test_more_bytes_never_take_less_time(pattern):
         grouping = Grouping.strided(replicas)
         times = [collective_seconds(load("h100"), pattern, 4**n, grouping) for n in range(18)]
         assert times == sorted(times) and times[0] > 0
+
+
+@pytest.mark.parametrize(("members", "cards"), [(9, 1), (12, 4), (18, 2)])
+def test_the_emptiest_node_has_the_fewest_network_cards(members, cards):
+    for replicas in (members, 2 * members):
+        grouping = Grouping.strided(replicas, 1, members)
+        seconds = collective_seconds(IDEAL, Pattern.ALL_GATHER, GB, grouping)
+        assert seconds == pytest.approx((1 - 1 / members) / (10 * cards))
