@@ -8,7 +8,7 @@ recipe that can be pasted into a test.
 from dataclasses import dataclass
 from itertools import chain
 
-from hypothesis import given, seed, settings
+from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from tests.random_shards import DETOURS
@@ -84,7 +84,7 @@ def for_all(strategy, check, count, series=0):
     for batch in range(0, count, 10):
 
         @seed(f"{series} {batch}")
-        @settings(max_examples=min(10, count - batch))
+        @settings(max_examples=min(10, count - batch), suppress_health_check=[HealthCheck.too_slow])
         @given(strategy)
         def test(example):
             check(example)

@@ -3,6 +3,8 @@
 import inspect
 import math
 import pkgutil
+import subprocess
+import sys
 
 import pytest
 
@@ -493,3 +495,12 @@ def test_aliases_and_absences():
     assert popxl.errors.UndefinedValue.__bases__ == (Exception,)
     assert not {"Variable", "Constant", "int"} & vars(popxl).keys()
     assert not hasattr(popxl.ops, "matmul_")
+
+
+def test_starting_imports_no_slow_library():
+    """Every rank pays for an import, and ml_dtypes alone takes longer than all the rest."""
+    slow = {"ml_dtypes", "scipy", "torch", "rich", "jinja2", "joblib", "asyncio", "safetensors"}
+    code = "import sys, replicasim._cli; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=300).split()
+    assert "replicasim.session" in loaded
+    assert not slow & set(loaded)

@@ -14,7 +14,7 @@ Call = Callable[[], object]
 
 
 def ml_dtype(name: str) -> np.dtype[Any]:
-    """A dtype of ml_dtypes. Importing that can take half a second, so it waits for this call."""
+    """A dtype of ml_dtypes. Importing that can take over a second, so it waits for this call."""
     import ml_dtypes
 
     scalar: type[np.generic] = getattr(ml_dtypes, name)

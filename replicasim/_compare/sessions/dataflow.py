@@ -4,7 +4,6 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from replicasim._compare.capture import Captured, Kind, Site, Values
@@ -13,15 +12,16 @@ from replicasim._program.program import Step, VariableSlot
 from replicasim._program.storage import Buffer, View
 from replicasim._support.arrays import Array, Shape, as_float64
 from replicasim._support.source import Source, TracedSource
-from replicasim.dtypes import dtype
+from replicasim.dtypes import bfloat16, dtype
 
 # From one replica: the numbers of the taps that it passed, and their values end to end.
 Kept = tuple[list[int], Array]
 
 
 def roundoff_of(kind: dtype) -> float:
-    is_rounded = is_float(kind) or kind.is_complex
-    return float(ml_dtypes.finfo(kind.as_numpy()).eps) / 2 if is_rounded else 0.0
+    if kind is bfloat16:
+        return 2.0**-8
+    return float(np.finfo(kind.as_numpy()).eps) / 2 if is_float(kind) or kind.is_complex else 0.0
 
 
 class _Described(NamedTuple):

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 
@@ -121,6 +120,9 @@ def _seeded() -> Iterator[None]:
     if torch:
         torch_state = torch.get_rng_state()
         torch.manual_seed(0)
+    # Imported here, since it brings asyncio into every rank.
+    from unittest import mock
+
     try:
         with mock.patch("numpy.random.bit_generator.randbits", random.Random(0).getrandbits):
             yield
