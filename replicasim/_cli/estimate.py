@@ -22,6 +22,10 @@ from replicasim._reports.schedule import Json
 from replicasim._support.words import printable
 
 _MOST_REPLICAS = 2**20
+_SAME_TOKENS = (
+    "--tokens is used for every count. If the batch grows with the replicas, tokens a second are "
+    "right for only one of them."
+)
 
 
 class MachineFile(click.ParamType):  # type: ignore[type-arg]
@@ -80,7 +84,9 @@ def chosen_machine(name: str | None, **needs_accelerator: object) -> Machine | A
     return machine
 
 
-def chosen_overlap(overlap: str | None, no_overlap: bool) -> str:
+def chosen_overlap(overlap: str | None, no_overlap: bool, machine: Machine | Accelerator) -> str:
+    if isinstance(machine, Machine) and overlap not in (None, "none"):
+        raise BadInput(f"--overlap {overlap} needs an accelerator, since nothing overlaps on CPUs.")
     if no_overlap and overlap not in (None, "none"):
         raise BadInput(f"--no-overlap contradicts --overlap {overlap}. Drop one of the two.")
     return "none" if no_overlap else overlap or "all"
@@ -116,7 +122,7 @@ def estimate(
       replicasim estimate -n 8,64,1024 --machine cluster.json model.py
     """
     machine = chosen_machine(machine_name, kernels=kernels, tokens=tokens, trace=trace)
-    overlap = chosen_overlap(overlap, no_overlap)
+    overlap = chosen_overlap(overlap, no_overlap, machine)
     if trace is not None and counts and counts[1:]:
         raise BadInput("--trace draws one run, so give -n one count.")
     inputs = filter(None, [subject.script.path, machine_name])
@@ -140,6 +146,8 @@ def estimate(
             estimates.setdefault(replicas, forecast.figures())
 
     warnings = [ignored_counts(asked, replicas) for replicas, asked in ignored.items()]
+    if tokens and len(estimates) > 1:
+        warnings.append(_SAME_TOKENS)
     for warning in warnings:
         click.echo(f"warning: {warning}", err=True)
     entries = list(estimates.values())
@@ -162,7 +170,7 @@ def _print(entries: Sequence[Json], machine: Machine | Accelerator, assumptions:
             click.echo("* More replicas than were measured.")
     else:
         for entry in entries:
-            click.secho(f"{text.title(entry, machine.name)}:", bold=True)
+            click.secho(f"{text.title(entry, machine.label)}:", bold=True)
             click.echo("\n".join(text.accelerator_lines(entry)) + "\n")
         if entries[1:]:
             click.secho("Side by side:", bold=True)

@@ -93,9 +93,9 @@ def plan(
       replicasim plan config.json --machine h100 -n 64 --batch 128 --seq 4096 --tp 4,8 --zero 1
       replicasim plan --machine h100 -n 8 --vary tp=1,2,4 --vary zero=1,3 model.py
     """
-    flags["overlap"] = chosen_overlap(flags["overlap"], no_overlap)
+    flags["machine"] = chosen_machine(machine_name)
+    flags["overlap"] = chosen_overlap(flags["overlap"], no_overlap, flags["machine"])
     given = {name: value for name, value in flags.items() if value is not None}
-    given["machine"] = chosen_machine(machine_name)
     file = None if output is None else OutputFile(output, inputs=[source, machine_name])
     with _progress() as given["progress"]:
         try:

@@ -50,7 +50,7 @@ def report(
 
     script = subject.script
     machine = chosen_machine(machine_name, kernels=kernels, tokens=tokens)
-    overlap = chosen_overlap(overlap, no_overlap)
+    overlap = chosen_overlap(overlap, no_overlap, machine)
     file = OutputFile(output, inputs=filter(None, [script.path, machine_name]))
     comparison = None
     if compare:

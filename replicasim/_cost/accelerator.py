@@ -85,12 +85,20 @@ class Accelerator(Section, frozen=True, kw_only=True):
         return bool(self.checked_against)
 
     @property
+    def label(self) -> str:
+        """Its name in a heading, where no reader can miss that it is unvalidated."""
+        return self.name if self.validated else f"{self.name} (unvalidated)"
+
+    @property
     def usable_memory_bytes(self) -> int:
         return max(0, round(self.memory_bytes - self.runtime_bytes))
 
     def reserved_bytes(self, claimed: float) -> int:
         """What a caching allocator holds when the peaks of its pools add up to so many bytes."""
         return round(claimed * (1 + self.allocator_overhead))
+
+    def fits(self, claimed: float) -> bool:
+        return self.reserved_bytes(claimed) <= self.usable_memory_bytes
 
     def peak_flops(self, dtype: dtypes.dtype) -> float:
         if dtype._is_float8:

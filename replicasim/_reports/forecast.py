@@ -33,14 +33,11 @@ class Forecast:
         simulation = Simulation(program, about.kernels, overlap)
         # Gathering ahead is given up where only its memory keeps the program from fitting.
         self.prefetches, needed = True, simulation.memory.claimed
-        if not self._fits(needed) and self._fits(needed - simulation.most_prefetched_bytes):
+        if not machine.fits(needed) and machine.fits(needed - simulation.most_prefetched_bytes):
             frugal = Simulation(program, about.kernels, overlap, prefetch=False)
-            if self._fits(frugal.memory.claimed):
+            if machine.fits(frugal.memory.claimed):
                 self.prefetches, simulation = False, frugal
         self.outcome = simulation.run(machine, spans)
-
-    def _fits(self, nbytes: int) -> bool:
-        return self.machine.reserved_bytes(nbytes) <= self.machine.usable_memory_bytes
 
     def name_of(self, grouping: Grouping) -> str:
         """Such as `tensor (stride 1, size 8)`."""
@@ -114,7 +111,7 @@ class Forecast:
                 "reserved_bytes": self.machine.reserved_bytes(split.claimed),
                 "capacity_bytes": self.machine.usable_memory_bytes,
             },
-            "fits": self._fits(split.claimed),
+            "fits": self.machine.fits(split.claimed),
         }
 
 

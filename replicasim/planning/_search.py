@@ -69,7 +69,7 @@ def search(
     state.run(limit)
     ranking = Ranking(
         f"{counted(global_batch, 'sequence')} of {counted(seq, 'token')} "
-        f"on {devices:,} x {accelerator.name}",
+        f"on {devices:,} x {accelerator.label}",
         accelerator,
         tuple(state.trials),
         top,
@@ -135,14 +135,14 @@ class _Search:
         """A plan that takes this long has no place in the ranking."""
         return next(iter(self._times()[self._top - 1 :]), math.inf)
 
-    def _fits(self, nbytes: int) -> bool:
-        return self._machine.reserved_bytes(nbytes) <= self._machine.usable_memory_bytes
+    def _pile(self, outlook: Outlook) -> list[Outlook]:
+        return self._open if self._machine.fits(outlook.least_bytes) else self._too_large
 
     def _guess(self, outlook: Outlook) -> tuple[bool, float]:
         """Whether a plan will turn out too large, and its time, judging by those most like it."""
         errors = self._errors
         factor, extra = errors.get(_kin(outlook)) or errors.get(outlook.spread.zero, (1, 0))
-        return not self._fits(outlook.least_bytes + extra), outlook.likely_seconds * factor
+        return not self._machine.fits(outlook.least_bytes + extra), outlook.likely_seconds * factor
 
     def _promising(self, count: int) -> list[Outlook]:
         """The plans to compile next. It first probes the families that could hold better ones."""
@@ -167,7 +167,7 @@ class _Search:
             del self._floors[family]
             least[family.base] = min(outlook.least_seconds for outlook in outlooks)
             for outlook in outlooks:
-                (self._open if self._fits(outlook.least_bytes) else self._too_large).append(outlook)
+                self._pile(outlook).append(outlook)
         # Recomputing only adds work.
         for family, floor in self._floors.items():
             if family.base.recompute != "none":
@@ -180,7 +180,7 @@ class _Search:
         plans = [outlook.plan(self._job) for outlook in chosen]
         results = self._workers.map(partial(compiled_trial, *self._setting), plans)
         for outlook, trial in zip(chosen, results, strict=True):
-            (self._open if self._fits(outlook.least_bytes) else self._too_large).remove(outlook)
+            self._pile(outlook).remove(outlook)
             self.trials.append(trial)
             factor = trial.step_seconds / outlook.likely_seconds
             error = factor, trial.peak_memory_bytes - outlook.least_bytes

@@ -58,7 +58,7 @@ def sweep(
         trials.append(trial)
         said |= dict.fromkeys(sentences)
         workers.tell("Compiling programs", len(trials), count)
-    where = machine.name if isinstance(machine, Accelerator) else "CPUs"
+    where = machine.label if isinstance(machine, Accelerator) else "CPUs"
     title = f"{counted(count, 'combination')} on {where}"
     return Ranking(title, machine, tuple(trials), top, list(said))
 

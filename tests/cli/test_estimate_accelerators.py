@@ -70,9 +70,16 @@ def test_the_text_answers_for_each_count(tmp_path):
         assert words in eight
 
 
+def test_figures_that_may_mislead_are_marked(tmp_path):
+    result = estimate(tmp_path, "--machine", "bow", "-n", "1,8", "--tokens", "64")
+    assert "One step on 8 x bow (unvalidated), in 1 node:" in result.stdout
+    assert "warning: --tokens is used for every count." in result.stderr
+
+
 @pytest.mark.parametrize(
     "flags, message",
     [
+        (["--overlap", "data"], "--overlap data needs an accelerator"),
         (["--trace", "t.json"], "--trace needs an accelerator"),
         (["--machine", "h100", "--trace", "model.py"], "it is an input of this command"),
         (["--machine", "h100", "--trace", "t.json", "-n", "2,4"], "give -n one count"),
