@@ -75,6 +75,7 @@ def compare(
     script = Script("compare", model, args, replicas, {})
 
     def report() -> int:
+        script.refuse_torch()
         script.hint_at_misplaced_flags()
         comparison = compared(script, **flags)
         if as_json:

@@ -134,6 +134,7 @@ def inspecting_command(function: Callable[..., int | None]) -> click.Command:
         subject = Subject(script, session_number, flags.get("as_json", False))
 
         def inspect() -> int:
+            script.refuse_torch()
             script.hint_at_misplaced_flags()
             return function(subject, **flags) or 0
 

@@ -53,6 +53,14 @@ class Profiler:
         self._recording = Recording(0 if trace is None else EVENT_LIMIT)
         script_context.enter(listener=self._recording)
 
+    @property
+    def wanted(self) -> bool:
+        return self._profile or self._trace is not None
+
+    @property
+    def recording(self) -> Recording | None:
+        return self._recording
+
     def finish(self) -> bool:
         """Print and write, once. Returns False if the trace could not be written."""
         recording = self._recording

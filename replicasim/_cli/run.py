@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import click
 
+from replicasim._cli import torchrun
 from replicasim._cli.check import FaultWarnings
 from replicasim._cli.flags import compile_flags, replicas_flag, take_overrides
 from replicasim._cli.profiling import Profiler, profiling_flags
@@ -26,6 +27,12 @@ from replicasim._support.words import counted
 @script_command
 @replicas_flag
 @click.option("--spmd", is_flag=True, help="Run the script on every rank, not on one host.")
+@click.option(
+    "--torch/--no-torch",
+    "for_torch",
+    default=None,
+    help="Run it as torchrun would.  [default: if it uses torch.distributed and not PopXL]",
+)
 @compile_flags
 @click.option(
     "--verify",
@@ -42,12 +49,20 @@ from replicasim._support.words import counted
 @profiling_flags
 @script_arguments
 def run(
-    model: str, args: tuple[str, ...], spmd: bool, trace: str | None, profile: bool, **flags: Any
+    model: str,
+    args: tuple[str, ...],
+    spmd: bool,
+    for_torch: bool | None,
+    trace: str | None,
+    profile: bool,
+    **flags: Any,
 ) -> int:
     """Run MODEL.py as Python would, with `popxl` importable.
 
     Under mpirun, rank 0 runs the script and all ranks are its replicas. Without a launcher, each
     Session starts the ranks that it needs. ARGS go to the script.
+
+    A script for torchrun runs on every rank, with MPI in place of NCCL and CPUs in place of GPUs.
     """
     replicas, job = flags.pop("replicas"), environment.launched()
     script = Script("run", model, args, replicas, take_overrides(flags))
@@ -57,6 +72,11 @@ def run(
             f"{counted(job.size, 'rank')}. Start it with:\n  {launcher.relaunch_command(replicas)}"
         )
     profiler = Profiler(trace, profile, model)
+    if script.is_for_torch() if for_torch is None else for_torch:
+        torchrun.check_request(script)
+        if not job:
+            _restart_on_ranks(replicas or 1)
+        return torchrun.run_rank(script, profiler)
     if spmd and not job and replicas and replicas > 1:
         script.read()
         _restart_on_ranks(replicas)

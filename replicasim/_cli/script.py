@@ -1,5 +1,6 @@
 """Running the user's script as Python itself would."""
 
+import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +18,7 @@ from replicasim._runtime.launch.abort import INTERRUPTED
 from replicasim._support import script_context
 from replicasim._support.scripts import run_as_main
 from replicasim._support.source import users_traceback
+from replicasim._support.torch_scripts import is_torch_script, only_run_takes
 from replicasim._support.words import counted
 from replicasim.errors import LaunchError, ReplicaLostError
 
@@ -63,6 +65,14 @@ class Script:
                 return file.read()
         except OSError as error:
             raise BadInput(f"Cannot open the script {self.path!r}: {error.strerror}.") from None
+
+    def refuse_torch(self) -> None:
+        if self.is_for_torch():
+            raise BadInput(only_run_takes(self.path))
+
+    def is_for_torch(self) -> bool:
+        # Reading a pipe here would leave nothing to run.
+        return os.path.isfile(self.path) and is_torch_script(self.path, self.read())
 
     def hint_at_misplaced_flags(self) -> None:
         context = click.get_current_context()

@@ -15,6 +15,7 @@ from replicasim._compare.sessions.journal import Journal, ScriptRun, observe
 from replicasim._compare.sessions.replay import capture
 from replicasim._support import script_context
 from replicasim._support.scripts import afresh, run_as_main
+from replicasim._support.torch_scripts import is_torch_script, only_run_takes
 from replicasim._support.words import counted, did_you_mean
 from replicasim.errors import LaunchError
 
@@ -52,7 +53,10 @@ def compare(
         start = partial(script, *args)
     else:
         with open(script, "rb") as file:
-            start = partial(_run_file, os.fspath(script), file.read(), list(map(str, args)))
+            path, source = os.fspath(script), file.read()
+        if is_torch_script(path, source):
+            raise ValueError(only_run_takes(path))
+        start = partial(_run_file, path, source, list(map(str, args)))
     try:
         runs = [observe(start, count, steps, session) for count in (against, replicas)]
         _check_names(declared, runs)

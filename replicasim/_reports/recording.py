@@ -45,7 +45,9 @@ class Totals:
         """Make room for a program, and return the place of each of its steps."""
         self.groupings.update(groupings_in(program.run))
         self.roles.update((role_name(n, r.members), r.members) for n, r in enumerate(program.roles))
-        places = [Place(step.op.label, step.source) for step in walk(program.steps)]
+        return self.admit_places([Place(s.op.label, s.source) for s in walk(program.steps)])
+
+    def admit_places(self, places: Sequence[Place]) -> Array:
         indices = [self.places.setdefault(place, len(self.places)) for place in places]
         new = len(self.places) - len(self.calls)
         self.nanoseconds = np.pad(self.nanoseconds, [(0, 0), (0, new), (0, 0)])
@@ -112,6 +114,25 @@ class Recording:
                 self._sessions[id(program)] = self._new_session(program)
                 weakref.finalize(program, self._sessions.pop, id(program))
             return partial(self._add, self._sessions[id(program)], clock_offsets)
+
+    def add_script(
+        self,
+        places: Sequence[Place],
+        details: Sequence[Json],
+        timings: Sequence[Timing],
+        clock_offsets: Sequence[int],
+    ) -> None:
+        """Add one run that has no program. Only steps that communicate have details."""
+        self._session_count += 1
+        totals = self.totals.setdefault(len(timings), Totals(len(timings)))
+        totals.groupings.add(Grouping.strided(len(timings)))
+        steps = [
+            {"op": op, **source._asdict(), "depth": 0, "outputs": [], "grouping": own, "own": own}
+            for (op, source), own in zip(places, details, strict=True)
+        ]
+        indices = totals.admit_places(places)
+        session = SessionRecord(self._session_count, steps, [None] * len(steps), indices, {})
+        self._add(session, clock_offsets, "run", timings)
 
     def _new_session(self, program: Program) -> SessionRecord:
         self._session_count += 1

@@ -141,6 +141,7 @@ class _Track:
         step, grouping = self._session.steps[position], self._session.groupings[position]
         arguments: Json = {"source": f"{os.path.basename(step['file'])}:{step['line']}"}
         arguments |= {key: step[key] for key in ("count", "branch", "reduction") if step.get(key)}
+        arguments |= step.get("own", {})
         if grouping and step["grouping"]:
             members = [member["inputs"][0]["name"] for member in step["members"] or [step]]
             arguments |= {

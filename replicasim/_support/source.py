@@ -68,6 +68,18 @@ def user_line(or_models: bool = False) -> Source:
     return Source(frame.f_code.co_filename, frame.f_lineno)
 
 
+def own_line() -> Source:
+    """The innermost line on the call stack that is in no installed library, such as PyTorch."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        file = frame.f_code.co_filename
+        # Generated and frozen code has a name such as "<string>".
+        if not (is_installed(file) or file.startswith("<")):
+            return Source(file, frame.f_lineno)
+        frame = frame.f_back
+    return user_line()
+
+
 def user_stack() -> Source:
     """An op's line, with the calls in the script and the built-in transformer that led to it."""
     stack: list[tuple[Source, int]] = []

@@ -20,6 +20,17 @@ class MpiGroup:
         return CollectiveCall(partial(getattr(self.comm, function), *given), self._members)
 
 
+def open_group(world: MPI.Intracomm, members: Members) -> MpiGroup:
+    """A communicator of these ranks, in this order. Only they call this, together."""
+    everyone = world.Get_group()
+    chosen = everyone.Incl(members)
+    try:
+        return MpiGroup(world.Create_group(chosen), members)
+    finally:
+        chosen.Free()
+        everyone.Free()
+
+
 def open_groups(
     world: MPI.Intracomm, replicas: int, keys: Sequence[GroupKey]
 ) -> dict[GroupKey, MpiGroup]:
@@ -27,9 +38,7 @@ def open_groups(
     if not keys:
         return {}
     # Unlike Split, Create_group leaves the ranks that hold no replica undisturbed.
-    everyone = world.Get_group()
-    first_ranks = everyone.Incl(range(replicas))
-    comm = world.Create_group(first_ranks)
+    comm = open_group(world, tuple(range(replicas))).comm
     groups: dict[GroupKey, MpiGroup] = {}
     try:
         for key in keys:
@@ -40,8 +49,6 @@ def open_groups(
         raise
     finally:
         comm.Free()
-        first_ranks.Free()
-        everyone.Free()
     return groups
 
 

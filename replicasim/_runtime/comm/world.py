@@ -68,11 +68,20 @@ class MpiChannel(Channel):
 def new_worker(world: MPI.Intracomm, threads: int | None = None) -> Worker:
     """This rank's worker. All ranks call this together."""
     share = _share_of_cores(world)
-    _unlink_shared_memory()
+    unlink_shared_memory()
     return Worker(world.rank, partial(open_groups, world), close_groups, threads or share)
 
 
-def _unlink_shared_memory() -> None:
+def ranks_by_machine(world: MPI.Intracomm) -> list[tuple[int, ...]]:
+    """The ranks of each machine, in order of their first. All ranks call this together."""
+    machine = MPI.Intracomm(world.Split_type(MPI.COMM_TYPE_SHARED))
+    try:
+        return sorted(set(world.allgather(tuple(machine.allgather(world.rank)))))
+    finally:
+        machine.Free()
+
+
+def unlink_shared_memory() -> None:
     """MPICH leaves its segment behind if it is killed. By now all ranks here have mapped it."""
     if sys.platform == "linux":
         maps = Path("/proc/self/maps").read_text(errors="replace")

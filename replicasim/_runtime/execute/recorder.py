@@ -49,25 +49,17 @@ class Listener(Protocol):
         """Replicas now hold this program. Their clocks are ahead of this process's by so much."""
 
 
-class Recorder:
-    def __init__(self, program: Program, mark_limit: int) -> None:
-        self._positions = {step: position for position, step in enumerate(walk(program.steps))}
+class Stopwatch:
+    """Charges the time from each mark to the next to that mark's span."""
+
+    def __init__(self, mark_limit: int) -> None:
         self._spans: list[Span] = []
         self._half = mark_limit // 2
         self.start()
 
-    def instrumented(self, block: BoundBlock) -> BoundBlock:
-        """The block with a mark before each span. A failure skips marks, as it does kernels."""
-        instrumented, previous = BoundBlock(), None
-        calls = zip(block.steps, block.calls, block.collectives, block.activities, strict=True)
-        for step, call, collective, kind in calls:
-            if (step, kind) != previous:
-                instrumented.add(step, partial(self._mark, len(self._spans)), kind)
-                begins = previous is None or previous[0] is not step
-                self._spans.append((self._positions[step], kind, begins))
-            instrumented.add(step, collective or call, kind)
-            previous = step, kind
-        return instrumented
+    def add_span(self, span: Span) -> int:
+        self._spans.append(span)
+        return len(self._spans) - 1
 
     def start(self) -> None:
         self._spent, self._visits = defaultdict[int, int](int), defaultdict[int, int](int)
@@ -90,12 +82,31 @@ class Recorder:
             failure,
         )
 
-    def _mark(self, span: int) -> None:
+    def mark(self, span: int) -> None:
         now = perf_counter_ns()
         self._spent[self._span] += now - self._since
         self._visits[span] += 1
         self._span, self._since = span, now
         (self._first if len(self._first) < self._half else self._latest).append((span, now))
+
+
+class Recorder(Stopwatch):
+    def __init__(self, program: Program, mark_limit: int) -> None:
+        self._positions = {step: position for position, step in enumerate(walk(program.steps))}
+        super().__init__(mark_limit)
+
+    def instrumented(self, block: BoundBlock) -> BoundBlock:
+        """The block with a mark before each span. A failure skips marks, as it does kernels."""
+        instrumented, previous = BoundBlock(), None
+        calls = zip(block.steps, block.calls, block.collectives, block.activities, strict=True)
+        for step, call, collective, kind in calls:
+            if (step, kind) != previous:
+                begins = previous is None or previous[0] is not step
+                span = self.add_span((self._positions[step], kind, begins))
+                instrumented.add(step, partial(self.mark, span), kind)
+            instrumented.add(step, collective or call, kind)
+            previous = step, kind
+        return instrumented
 
 
 def clock_offset(read_clock: Callable[[], int], rounds: int = 5) -> int:

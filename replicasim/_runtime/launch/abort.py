@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from types import TracebackType
 from typing import NoReturn
 
@@ -31,6 +32,14 @@ def abort(code: int, message: str = "") -> NoReturn:
     finally:
         # Not by way of `os`, where the commands that inspect a script catch its own exits.
         posix._exit(code)
+
+
+def abort_in_turn(code: int, message: str, ranks: Sequence[int]) -> NoReturn:
+    """End the job for a fault that all these ranks may find. The first of them reports it."""
+    job = environment.launched()
+    if job and (turn := ranks.index(job.rank)):
+        time.sleep(2 + 2 * turn / len(ranks))
+    abort(code, message)
 
 
 def _tell_launcher(code: int) -> None:

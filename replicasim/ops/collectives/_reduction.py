@@ -109,10 +109,14 @@ class Wire:
                 yield lambda: np.copyto(values, winning_nan, where=np.isnan(values))
             yield partial(_swap_keys_and_values, self.carrier(values), self.dtype.kind)
 
-    def decode(self, replica: Replica, values: Array, members: int) -> Iterator[Call]:
-        """Finish the reduction of `members` encoded values, in place."""
+    def restore(self, values: Array) -> Iterator[Call]:
+        """Turn what travelled back into values of the wire's dtype, in place."""
         if self._keyed:
             yield partial(_swap_keys_and_values, self.carrier(values), self.dtype.kind)
+
+    def decode(self, replica: Replica, values: Array, members: int) -> Iterator[Call]:
+        """Finish the reduction of `members` encoded values, in place."""
+        yield from self.restore(values)
         if self.reduction is Reduction.MEAN and self.native == Mpi.SUM and members > 1:
             if self.dtype.kind == "f" and members.bit_count() == 1:
                 # Quicker than dividing, and for a power of two the same bits.

@@ -1,0 +1,1 @@
+"""Running scripts that were written for `torchrun`. Only their ranks import PyTorch."""

@@ -1,0 +1,31 @@
+"""The environment that `torchrun` gives a rank."""
+
+import os
+from collections.abc import Sequence
+
+
+def torchrun_variables(rank: int, machines: Sequence[Sequence[int]]) -> dict[str, str]:
+    """The variables for this rank, given the ranks of each machine."""
+    machine = next(number for number, ranks in enumerate(machines) if rank in ranks)
+    size, local = sum(map(len, machines)), machines[machine]
+    # Scripts read the address, but nothing listens there.
+    defaults = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+    if len(local) > 1:
+        defaults["OMP_NUM_THREADS"] = "1"
+    variables = {name: os.environ.get(name, value) for name, value in defaults.items()} | {
+        "RANK": rank,
+        "WORLD_SIZE": size,
+        "LOCAL_RANK": local.index(rank),
+        "LOCAL_WORLD_SIZE": len(local),
+        "GROUP_RANK": machine,
+        "GROUP_WORLD_SIZE": len(machines),
+        "ROLE_NAME": "default",
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": size,
+        "TORCHELASTIC_RUN_ID": "none",
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        # A real GPU must stay unused, since MPI is given only the CPU's memory.
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    return {name: str(value) for name, value in variables.items()}

@@ -1,0 +1,122 @@
+"""Every use of PyTorch's private names. These are what a new release of PyTorch may break."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from functools import wraps
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+from torch.jit import _builtins
+from torch.utils import _device
+
+_BACKEND = "replicasim"
+
+# What `with torch.device(...)` and `torch.set_default_device` enter.
+DeviceContext = _device.DeviceContext
+
+
+class ProcessGroup(dist.ProcessGroup):
+    """The methods beside the collectives that PyTorch calls on a group written in Python."""
+
+    def __init__(self, rank: int, size: int, name: str) -> None:
+        super().__init__(rank, size)
+        self._name, self._description = name, ""
+
+    def getBackendName(self) -> str:
+        return _BACKEND
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    _set_group_name, _set_group_desc = setGroupName, setGroupDesc
+    group_name, group_desc = property(getGroupName), property(getGroupDesc)
+
+    def _allgather_base(self, *arguments: Any) -> Any:
+        return self.all_gather_single(*arguments)
+
+    def _reduce_scatter_base(self, *arguments: Any) -> Any:
+        return self.reduce_scatter_single(*arguments)
+
+
+def replace_backends(create: Callable[[str, list[int]], ProcessGroup]) -> None:
+    """Have `create` make every process group, from its name and its ranks (none, for all)."""
+    dist.Backend.register_backend(
+        _BACKEND,
+        lambda options, _: create(options.group_id, options.global_ranks_in_group),
+        extended_api=True,
+        devices=["cpu"],
+    )
+    original = c10d._new_process_group_helper
+    signature = inspect.signature(original)
+
+    def new_group(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        ours = {"backend": dist.Backend(_BACKEND), "backend_options": None, "device_id": None}
+        group, store = original(**given | ours)
+        if store is not None:
+            # `get_backend` answers with the name that the script asked for.
+            c10d._world.pg_map[group] = given["backend"], store
+        return group, store
+
+    c10d._new_process_group_helper = new_group
+    # A build without NCCL has no default for it, and warns.
+    c10d.default_pg_nccl_timeout = c10d.default_pg_timeout
+
+
+def replace_init(wrap: Callable[[Any], Any]) -> None:
+    """Wrap `init_process_group` in each module that has imported it."""
+    init = wrap(c10d.init_process_group)
+    for module in (dist, c10d, sys.modules["torch.distributed.device_mesh"]):
+        vars(module)["init_process_group"] = init
+
+
+def local_store() -> Any:
+    store = dist.HashStore()
+    # No other rank can set a key, so waiting for one is in vain.
+    store.set_timeout(timedelta(seconds=5))
+    return store
+
+
+def plain(tensor: Any) -> Any:
+    """The tensor itself, or what it stands for if it is the result of a functional collective."""
+    return tensor.trigger_wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+
+
+def premultiplier(op: Any) -> Any:
+    """The factor of a `PREMUL_SUM`."""
+    return op.__getstate__()[1]
+
+
+def wrap_factories(more: Iterable[str], wrap: Callable[[Any], Any]) -> None:
+    """Wrap the functions of `torch` that make a tensor on a device, and those named in `more`."""
+    # This caches the originals, by which `with torch.device("meta")` recognises its calls.
+    names = {function.__name__ for function in _device._device_constructors()}
+    for name in {*names, *more} & vars(torch).keys():
+        original = getattr(torch, name)
+        setattr(torch, name, wrapped := wrap(original))
+        if builtin := _builtins._find_builtin(original):
+            # TorchScript too knows them by identity.
+            _builtins._register_builtin(wrapped, builtin)
+
+
+def refuse_cuda(error: Callable[[], Exception]) -> None:
+    """Raise this wherever PyTorch would start CUDA."""
+
+    @wraps(torch.cuda._lazy_init)
+    def start() -> None:
+        raise error()
+
+    torch.cuda._lazy_init = torch.cuda.random._lazy_init = start
