@@ -149,7 +149,7 @@ class ProcessGroup(private.ProcessGroup):
         how: str = "",
     ) -> Work:
         """Make a collective in which all members must agree on `kind`, `data`'s form and `how`."""
-        detail = " ".join(filter(None, [data and f"of {data}", how, self._among]))
+        detail = " ".join(filter(None, [f"of {data}" if data else "", how, self._among]))
         agreed, nbytes = (kind, how, data and data.form), data.nbytes if data else 0
         call = Call(kind, self._members, own_line(), detail, agreed, nbytes)
         return self._rank.issue(self._channel, call, self._mpi.bind(*mpi), finish, results)

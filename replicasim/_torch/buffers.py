@@ -44,7 +44,7 @@ class Buffer:
 
     @property
     def form(self) -> tuple[object, ...]:
-        """Its dtype and shapes. Axes of length 1 do not count: no element's place depends on one."""
+        """Its dtype and shapes. Axes of length 1 do not count, since they move no element."""
         shapes = (tuple(n for n in tensor.shape if n != 1) for tensor in self.tensors)
         return str(self.tensors[0].dtype), *shapes
 

@@ -63,7 +63,8 @@ class StandIns:
         _answer_outsiders(torch.accelerator, shared | self._accelerator())
         ranges = dict.fromkeys(("range_push", "range_pop", "mark"), _returning(None))
         _answer_outsiders(torch.cuda.nvtx, ranges | {"range": _returning(nullcontext())})
-        _answer_outsiders(torch.cuda.nccl, {"version": _returning((2, 27, 0))})
+        # PyTorch itself asks for this when it logs a failed call on a group named "nccl".
+        torch.cuda.nccl.version = _returning((2, 27, 0))
         private.refuse_cuda(lambda: RuntimeError(f"This use of CUDA {_NEEDS_GPU}"))
         torch.compile = _eagerly(torch.compile)
         torch.random.fork_rng = _forking_only_the_cpu(torch.random.fork_rng)

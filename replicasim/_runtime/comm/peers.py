@@ -23,8 +23,10 @@ from replicasim._support.words import replica_list
 
 # After waiting for so long, a rank tells the others, which may be waiting for it in turn.
 _STANDSTILL_SECONDS = 1.0
-_SPIN_SECONDS = 0.01
-_LONGEST_NAP = 0.005
+# A rank that polls may be keeping the one that it waits for off the core. So it soon takes naps,
+# which stay short while data moves, because MPI moves it only when polled.
+_SPIN_SECONDS = 2e-4
+_SHORTEST_NAP, _LONGEST_NAP = 1e-5, 5e-3
 
 
 @dataclass(eq=False)
@@ -105,7 +107,7 @@ class Peers:
                 if waited > _STANDSTILL_SECONDS:
                     told = told or self._stand_still()
                     self._look_for_deadlock()
-                _pause(0 if moving else waited)
+                _pause(waited, _SHORTEST_NAP if moving else _LONGEST_NAP)
         finally:
             self._threads[thread] = None
         return pending.announced
@@ -206,8 +208,6 @@ class Peers:
         )
 
 
-def _pause(waited: float) -> None:
-    if waited < _SPIN_SECONDS:
-        os.sched_yield()
-    else:
-        time.sleep(min(waited / 50, _LONGEST_NAP))
+def _pause(waited: float, longest: float = _LONGEST_NAP) -> None:
+    if waited > _SPIN_SECONDS:
+        time.sleep(min(waited / 50, longest))

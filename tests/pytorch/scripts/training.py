@@ -1,4 +1,4 @@
-"""Ways to train in parallel, for `torchrun`: training.py DEVICE NAME... prints each one's losses."""
+"""Ways to train in parallel, for `torchrun`: training.py DEVICE NAME... prints their losses."""
 
 import json
 import os
