@@ -49,7 +49,7 @@ def test_every_call_and_stand_in_under_mpirun_with_a_trace_and_a_profile(tmp_pat
     result = cli("run", "--trace", trace, "--profile", script, ranks=3)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("is done") == 3
-    assert "Slowest: replica 0" in result.stderr
+    assert "Profile of 1 run on 3 replicas" in result.stderr
     events = json.loads(trace.read_text())["traceEvents"]
     line = script.read_text().splitlines().index("dist.broadcast(x := of(rank), 1)") + 1
     wanted = {"source": f"calls.py:{line}", "replicas": "0-2", "bytes": 24}
