@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import wraps
 from types import ModuleType, SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 import psutil
 import torch
@@ -62,7 +62,7 @@ class StandIns:
         _answer_outsiders(torch.cuda, shared | self._cuda())
         _answer_outsiders(torch.accelerator, shared | self._accelerator())
         ranges = dict.fromkeys(("range_push", "range_pop", "mark"), _returning(None))
-        _answer_outsiders(torch.cuda.nvtx, ranges | {"range": _returning(nullcontext())})
+        _answer_outsiders(torch.cuda.nvtx, ranges | {"range": _NoContext})
         # PyTorch itself asks for this when it logs a failed call on a group named "nccl".
         torch.cuda.nccl.version = _returning((2, 27, 0))
         private.refuse_cuda(lambda: RuntimeError(f"This use of CUDA {_NEEDS_GPU}"))
@@ -165,9 +165,9 @@ class StandIns:
         )
         graphs = ("CUDAGraph", "graph", "make_graphed_callables")
         return {
-            **dict.fromkeys(("device", "stream"), _returning(nullcontext())),
+            **dict.fromkeys(("device", "stream"), _NoContext),
             **dict.fromkeys(("is_initialized", "is_bf16_supported"), _returning(True)),
-            **dict.fromkeys(graphs, _refuse_graphs),
+            **dict.fromkeys(graphs, _NoGraph),
             "is_current_stream_capturing": _returning(False),
             "set_device": self._select,
             "current_device": lambda: self._current,
@@ -188,7 +188,7 @@ class StandIns:
             **dict.fromkeys(("set_device_index", "set_device_idx"), self._select),
             **dict.fromkeys(("current_device_index", "current_device_idx"), lambda: self._current),
             "current_accelerator": _returning(torch.device("cuda")),
-            "device_index": _returning(nullcontext()),
+            "device_index": _NoContext,
         }
 
 
@@ -244,5 +244,12 @@ def _returning(value: Any) -> Callable[..., Any]:
     return lambda *_, **__: value
 
 
-def _refuse_graphs(*_: Any, **__: Any) -> NoReturn:
-    raise RuntimeError(f"A CUDA graph {_NEEDS_GPU}")
+# What PyTorch has as a class must be one here too, since annotations such as `X | None` name it.
+class _NoContext(nullcontext[None]):
+    def __init__(self, *_: Any, **__: Any) -> None:
+        super().__init__()
+
+
+class _NoGraph:
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise RuntimeError(f"A CUDA graph {_NEEDS_GPU}")

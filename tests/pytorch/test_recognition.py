@@ -34,7 +34,9 @@ def script(tmp_path):
     return write_script(tmp_path, "print('ran')\nif 0: import torch.distributed")
 
 
-@pytest.mark.parametrize("command", ["check", "estimate -n 8", "compare -n 2", "plan --machine h100 --vary a=1,2"])
+@pytest.mark.parametrize(
+    "command", ["check", "estimate -n 8", "compare -n 2", "plan --machine h100 --vary a=1,2"]
+)
 def test_only_run_takes_one(script, command):
     result = cli(*command.split(), script)
     assert (result.returncode, result.stdout) == (2, "")

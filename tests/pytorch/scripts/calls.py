@@ -131,6 +131,7 @@ with torch.cuda.stream(torch.cuda.Stream()), torch.cuda.nvtx.range("sleep"):
     end.record()
 torch.cuda.synchronize()
 assert start.elapsed_time(end) >= 10
+assert torch.cuda.CUDAGraph | torch.cuda.device | torch.Generator | None
 with pytest.raises(RuntimeError, match="A CUDA graph needs a real GPU"):
     torch.cuda.CUDAGraph()
 with pytest.raises(RuntimeError, match="needs a real GPU"):
