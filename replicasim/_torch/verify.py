@@ -1,6 +1,7 @@
 """`run --verify`: after each step of an optimiser, replicated parameters must still be equal."""
 
 import sys
+import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
@@ -32,9 +33,10 @@ class Verifier:
         self._peers, self._steps, self._depth = peers, 0, 0
         self._names, self._ddp_groups = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._named_modules = WeakIdKeyDictionary()
-        self._compared: set[str] = set()
+        self._compared = 0
         self._skipped: dict[str, None] = {}
         register_module_forward_pre_hook(lambda module, _: self._name(module))
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
         init = DistributedDataParallel.__init__
@@ -50,8 +52,8 @@ class Verifier:
 
     def report(self) -> None:
         text = (
-            f"--verify compared {counted(len(self._compared), 'parameter')} of rank 0 "
-            f"after {counted(self._steps, 'optimiser step')}."
+            f"--verify compared a parameter of rank 0 {counted(self._compared, 'time')} "
+            f"in {counted(self._steps, 'optimiser step')}."
         )
         if self._skipped:
             names = first_few(list(self._skipped), 3)
@@ -83,7 +85,7 @@ class Verifier:
                 self._skipped[name] = None
                 continue
             local = parameter.to_local() if hasattr(parameter, "placements") else parameter
-            self._compared.add(name)
+            self._compared += 1
             for members in groups:
                 sums[members].append((name, zlib.crc32(Buffer([local]).bytes.data)))
         line = own_line()

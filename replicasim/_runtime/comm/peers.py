@@ -192,8 +192,10 @@ class Peers:
             own = self._standstills.get(self.rank)
             if own and own.made == self._made and self.rank in calls.deadlocked(self._standstills):
                 # Ranks that began to wait a little later belong in the report too.
-                time.sleep(_STANDSTILL_SECONDS / 2)
-                self._listen()
+                until = time.monotonic() + _STANDSTILL_SECONDS
+                while time.monotonic() < until:
+                    time.sleep(_LONGEST_NAP)
+                    self._listen()
                 if self.rank in (stuck := calls.deadlocked(self._standstills)):
                     abort_in_turn(1, calls.deadlock_report(self._standstills), stuck)
 
