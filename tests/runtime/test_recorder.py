@@ -39,7 +39,7 @@ def test_marks_are_all_that_timing_adds_and_without_it_there_are_none():
     plain, timed = BoundReplica(program, 0, {}), BoundReplica(program, 0, {}, mark_limit=10)
     plain_calls, timed_calls = (list(bound_calls(r._blocks["run"])) for r in (plain, timed))
 
-    mark = Recorder._mark.__qualname__
+    mark = Recorder.mark.__qualname__
     assert [call for call in timed_calls if call[1] != mark] == plain_calls
     assert [step for step, function in timed_calls if function == mark] == list(walk(program.run))
     assert plain.run() is None
