@@ -1,9 +1,10 @@
 """How many mutations `compare` finds, of those that the oracle says change the results.
 
-    python -m benchmarks.mutations.comparing [--dtype bf16] [--sample K] [PLAN ...]
+    python -m benchmarks.mutations.comparing [--dtype bf16] [--start J] [--sample K] [PLAN ...]
 
-The mutations come in a seeded random order, so the first K are a fair sample. A plan's reference
-is captured once, and all runs share one pool of ranks.
+The unmutated plans and the harmless mutations come first, and must agree over every step. Most
+of the rest differ in their first step, so that is compared alone before all the steps are. A plan's
+reference is captured once, and all runs share one pool of ranks.
 """
 
 import argparse
@@ -16,6 +17,9 @@ from benchmarks.mutations import oracle, plans
 from replicasim._compare.judge.verdict import judge
 from replicasim._compare.sessions.journal import observe
 from replicasim._compare.sessions.replay import capture
+from replicasim._passes.pipeline import collector_paused
+
+listed = cache(plans.listed)
 
 
 def train(plan, mutation, dtype):
@@ -24,54 +28,83 @@ def train(plan, mutation, dtype):
             print("Loss {:.4f}, gradient norm {:.4f}".format(*run.step(batch)))
 
 
-def captured(plan, mutation, dtype, replicas):
-    (journal,), printed = observe(
-        partial(train, plan, mutation, dtype), replicas, plans.STEPS, None
-    )
+def captured(plan, mutation, dtype, replicas, steps):
+    (journal,), printed = observe(partial(train, plan, mutation, dtype), replicas, steps, None)
     # Every plan has the same 16-bit constants, so each run can stand for the other.
-    found = capture(journal, journal, plans.STEPS, dropout=True)
+    found = capture(journal, journal, steps, dropout=True)
     found.printed = printed
     return found
 
 
 @cache
-def reference(plan, dtype):
-    return captured(plan, None, dtype, 1)
+def reference(plan, dtype, steps):
+    return captured(plan, None, dtype, 1, steps)
 
 
-def compared(plan, mutation, dtype):
-    subject = captured(plan, mutation, dtype, plans.REPLICAS)
-    return judge(reference(plan, dtype), subject, {}, every_line=False)
+def compared(plan, mutation, dtype, steps=plans.STEPS):
+    with collector_paused():
+        subject = captured(plan, mutation, dtype, plans.REPLICAS, steps)
+        return judge(reference(plan, dtype, steps), subject, {}, every_line=False)
 
 
-def shuffled(names):
-    """Each mutation that compiles, with the oracle's letter for it."""
+def recorded_as(letter, names):
     recorded = oracle.recorded()
-    every = [
-        (plan, number, letter)
-        for plan in names
-        for number, letter in enumerate(recorded[plan])
-        if letter != oracle.REFUSED
-    ]
-    return random.Random(0).sample(every, len(every))
+    return [(p, number) for p in names for number, own in enumerate(recorded[p]) if own == letter]
+
+
+def in_rounds(changing):
+    """A seeded order in which each line's mutations are all tried before any is tried again.
+
+    One line reduces every weight's gradient, so most mutations are much like another.
+    """
+    rounds, keyed = Counter(), []
+    for plan, number in random.Random(0).sample(changing, len(changing)):
+        mutation = listed(plan)[number]
+        node = mutation.node
+        sort = plan, mutation.kind, mutation.collective, str(node.source), node.op.over
+        keyed.append((rounds[sort], plan, number))
+        rounds[sort] += 1
+    return [entry[1:] for entry in sorted(keyed, key=lambda entry: entry[0])]
+
+
+def naming(difference, mutation):
+    """Whether the finding gives the mutated collective's line."""
+    source = mutation.node.source
+    if (difference.file, difference.line) == (source.file, source.line):
+        return "at its line"
+    return "mentions its line" if str(source) in str(difference) else "elsewhere"
+
+
+def trials(names, dtype, start, count):
+    """For each: its plan, its number, the comparison, and what it is counted as."""
+    if not start:
+        for plan, number in [(p, None) for p in names] + recorded_as(oracle.HARMLESS, names):
+            found = compared(plan, number, dtype)
+            yield plan, number, found, ("unmutated" if number is None else "harmless",)
+    changing = recorded_as(oracle.CHANGES, names)
+    for plan, number in in_rounds(changing)[start:][:count]:
+        found, mutation = compared(plan, number, dtype, steps=1), listed(plan)[number]
+        if found.verdict != "differ":
+            found = compared(plan, number, dtype)
+        where = naming(found.difference, mutation) if found.difference else "missed"
+        yield plan, number, found, (mutation.kind, where)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("plans", nargs="*", default=list(plans.PLANS), metavar="PLAN")
     parser.add_argument("--dtype", default="fp32", choices=("fp32", "bf16"))
-    parser.add_argument("--sample", type=int, metavar="K", help="only the first K mutations")
+    parser.add_argument("--start", type=int, default=0, metavar="J", help="resume after J of them")
+    parser.add_argument("--sample", type=int, metavar="K", help="only K that change the results")
     args = parser.parse_args()
-    kinds = {None: "unmutated", oracle.CHANGES: "changes the results", oracle.HARMLESS: "harmless"}
-    cases = [(plan, None, None) for plan in args.plans] + shuffled(args.plans)[: args.sample]
     counts = Counter()
-    for plan, number, letter in cases:
-        found = compared(plan, number, args.dtype)
-        counts[kinds[letter], found.verdict] += 1
-        first = str(found.difference or "").partition("\n")[0]
-        print(plan, number, kinds[letter], found.verdict, first, sep=" | ", flush=True)
-    for (kind, verdict), count in sorted(counts.items()):
-        print(f"{kind}: {verdict}: {count}")
+    for plan, number, found, tags in trials(args.plans, args.dtype, args.start, args.sample):
+        counts[found.verdict, *tags] += 1
+        said = " ".join(str(found.difference or "").split())
+        mutation = "" if number is None else listed(plan)[number]
+        print(plan, number, found.verdict, *tags, mutation, said, sep=" | ", flush=True)
+    for tags, count in sorted(counts.items()):
+        print(*tags, count, sep=": ")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ from typing import Any
 import click
 
 import replicasim
-from replicasim import compat
 from replicasim._cli.exits import refusing_hard_exits
 from replicasim._cli.flags import stacked
 from replicasim._cli.inspecting import echo_json, json_flag, stdout_to_stderr
@@ -105,7 +104,6 @@ def compared(script: Script, layouts: tuple[str, ...], **flags: Any) -> Comparis
             Declared.parse(how)
     except ValueError as error:
         raise BadInput(str(error)) from None
-    compat.install()
     with stdout_to_stderr(), refusing_hard_exits():
         return replicasim.compare(
             script.path, script.args, replicas=replicas, layouts=declared, **flags

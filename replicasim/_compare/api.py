@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from numbers import Integral
 
+from replicasim import compat
 from replicasim._compare.capture import NotComparable
 from replicasim._compare.comparison import Comparison, Difference
 from replicasim._compare.judge.layouts import Declared
@@ -70,6 +71,7 @@ def compare(
 
 
 def _run_file(path: str, source: bytes, args: Sequence[str]) -> None:
+    compat.install()
     main, argv = sys.modules["__main__"], sys.argv
     try:
         with afresh():
@@ -152,6 +154,11 @@ def _compare_sessions(
             )
         else:
             passed.append(found)
+        if ours.is_cut_short and not session:
+            notes.append(
+                f"The script was stopped in {which}. If it makes a later one, compare that with "
+                f"--session {ours.number + 1}."
+            )
         has_trained |= ours.trains
     return replace(
         max(passed, key=lambda one: one.steps),

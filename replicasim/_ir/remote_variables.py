@@ -11,6 +11,7 @@ from replicasim._ir.remote_buffer import RemoteBuffer
 from replicasim._ir.spec import TensorSpec, as_shape
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import RetrievalMode, Variable, variable
+from replicasim._support import script_context
 
 
 def remote_variable(
@@ -98,7 +99,7 @@ def remote_replica_sharded_variable(
     `remote_load` gives the shard; the session reads and writes the whole value. Unless the buffer
     comes from `replica_sharded_buffer`, the collectives that use it decide the number of shards.
     """
-    if context.ir.replication_factor == 1:
+    if context.ir.replication_factor == 1 and not script_context.current().allows_one_shard:
         raise ValueError(
             "A variable cannot be sharded over a single replica: the Ir's replication_factor is 1. "
             "Use remote_variable, or set the replication factor first."

@@ -35,6 +35,8 @@ class ScriptContext:
     listener: "Listener | None" = None
     # Whether each op's line comes with its call stack.
     keeps_stacks: bool = False
+    # PopXL refuses to shard a remote variable over one replica, which a reference run must do.
+    allows_one_shard: bool = False
 
     on_available_replicas: Sequence[Callable[[], object]] = ()
     on_ir: Sequence[Callable[["Ir"], object]] = ()

@@ -274,3 +274,38 @@ def half_sum():
         ops.add_(rs.variable(0.0, name="total"), ops.cast(total, rs.float32))
     with rs.Session(ir) as session:
         session.run()
+
+
+def serves_for_ever():
+    n, ir, rng = start()
+    with ir.main_graph:
+        stream = rs.h2d_stream((4 // n, 3), rs.float32, "x")
+        send(ops.tanh(ops.host_load(stream)), "y")
+    with rs.Session(ir) as session:
+        while True:
+            session.run({stream: shared_out(rng.normal(size=(4, 3)).astype(np.float32))})
+
+
+def remote_shards():
+    _, ir, rng = start()
+    with ir.main_graph, rs.in_sequence():
+        buffer = rs.replica_sharded_buffer((7,), rs.float32)
+        rs.remote_replica_sharded_variable(rng.normal(size=7), buffer, name="w")
+        shard = ops.remote_load(buffer, 0)
+        gradient = ops.sin(cc.replicated_all_gather(shard))
+        ops.remote_store(buffer, 0, shard - cc.replica_sharded_slice(gradient))
+    with rs.Session(ir) as session:
+        session.run()
+
+
+def reduced_in_pairs():
+    """The gradient is summed over pairs of replicas, where it should be over all of them."""
+    n, ir, rng = start()
+    with ir.main_graph:
+        w = rs.variable(rng.normal(size=(5, 3)), name="w")
+        x = cut_variable(shared_out(rng.normal(size=(8, 5))), "x")
+        pairs = ir.replica_grouping(group_size=min(n, 2))
+        g = cc.replicated_all_reduce(x.T @ (x @ w), group=pairs)
+        ops.scaled_add_(w, ops.tanh(g), b=-0.1)
+    with rs.Session(ir) as session:
+        session.run()

@@ -2,6 +2,7 @@
 
 import json
 import random
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,9 +11,9 @@ import pytest
 from click.testing import CliRunner
 
 import replicasim as rs
-from benchmarks.mutations import comparing, oracle
+from benchmarks.mutations import comparing
 from replicasim._cli import cli
-from replicasim._compare.sessions import instrument
+from replicasim._compare.sessions import instrument, journal
 from tests.compare import programs
 
 SCRIPT = """\
@@ -47,7 +48,9 @@ def command(tmp_path, monkeypatch):
 def test_the_exit_code_is_the_verdict(command):
     same = command("compare -n 2 --steps 2 model.py mean")
     assert same.exit_code == 0
-    assert same.output == "The runs on 2 replicas and 1 agree over 2 steps, in 1 variable.\n"
+    stopped, summary = same.output.splitlines()
+    assert "stopped in Session 1 (model.py:12)" in stopped and "--session 2" in stopped
+    assert summary == "The runs on 2 replicas and 1 agree over 2 steps, in 1 variable."
     fixed = command("compare -n 2 model.py mean fixed")
     assert fixed.exit_code == 2 and "ignores available_replicas()" in fixed.output
 
@@ -101,8 +104,37 @@ def test_a_mistake_is_found_when_intermediates_are_too_large_to_keep(monkeypatch
     assert rs.compare(programs.regression, replicas=2)
 
 
-def test_a_sample_of_the_transformers_mutations_is_found():
-    assert comparing.compared("pp-tp", None, "bf16")
-    for plan, number, letter in comparing.shuffled(["pp-tp"])[:2]:
-        assert letter == oracle.CHANGES
-        assert comparing.compared(plan, number, "bf16").verdict == "differ"
+def test_the_python_form_runs_a_script_that_imports_popxl(tmp_path):
+    (tmp_path / "model.py").write_text(
+        SCRIPT.replace("from replicasim import", "from popxl import")
+    )
+    # In a process of its own, since other tests have made `popxl` importable in this one.
+    call = "import replicasim; print(replicasim.compare('model.py', replicas=2).difference)"
+    done = subprocess.run(
+        [sys.executable, "-c", call], cwd=tmp_path, capture_output=True, text=True, timeout=120
+    )
+    # It has no arguments, so it fails after its imports and before it needs any replica.
+    assert "IndexError" in done.stdout
+
+
+def test_an_endless_script_that_trains_nothing_is_stopped(monkeypatch):
+    monkeypatch.setattr(journal, "MOST_RUNS", 5)
+    found = rs.compare(programs.serves_for_ever, replicas=2)
+    assert found and "The script was stopped" in str(found)
+
+
+@pytest.mark.parametrize(
+    ("mutation", "said"),
+    [
+        # A key's bias has a gradient of zero, so nothing is lost by not reducing it.
+        (28, None),
+        # That gradient still matches, which must not clear the collective that it comes from.
+        (108, "2.00 times the reference"),
+    ],
+)
+def test_a_mutation_of_the_transformer_is_judged_at_its_line(mutation, said):
+    found = comparing.compared("tp-dp", mutation, "fp32", steps=1)
+    assert found.verdict == ("differ" if said else "agree"), found
+    if said:
+        planted = comparing.listed("tp-dp")[mutation]
+        assert said in str(found) and comparing.naming(found.difference, planted) == "at its line"

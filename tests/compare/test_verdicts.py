@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import replicasim as rs
+from replicasim._compare.judge.numbers import Pool
 from tests.compare import programs as p
 
 
@@ -38,6 +39,7 @@ def name(value):
         case(p.dropped, "sample"),
         case(p.padded_tokens),
         case(p.two_stages),
+        case(p.remote_shards),
         case(p.unusual, "enters again"),
         case(p.unusual, "host writes"),
     ],
@@ -140,6 +142,19 @@ def test_layouts_are_worked_out_and_a_declared_one_is_held_to():
 def test_a_partial_sum_may_be_added_up_by_the_host_but_not_taken_for_the_whole():
     assert compare(case(p.total_of_rows, np.sum))
     assert "only replica 0's part" in str(compare(case(p.total_of_rows, lambda parts: parts[0])))
+
+
+def test_a_reduction_over_too_few_replicas_is_blamed_and_not_its_reader():
+    found = compare(p.reduced_in_pairs, replicas=4)
+    assert found.difference.line == p.line_of(p.reduced_in_pairs, "all_reduce"), found
+    assert "still only a part" in str(found)
+
+
+def test_a_crowded_pool_is_known_to_hold_values_by_chance():
+    values = np.random.default_rng(0).uniform(1, 2, 50)
+    crowd = Pool([np.linspace(0, 3, 3000)], noise=1e-4)
+    assert crowd.has_all(values) and crowd.has_by_chance(values)
+    assert not Pool([values], noise=1e-7).has_by_chance(values)
 
 
 def test_the_reference_may_have_several_replicas():

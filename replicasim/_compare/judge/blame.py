@@ -9,9 +9,9 @@ from replicasim._compare.capture import Captured, Kind
 from replicasim._compare.comparison import Difference
 from replicasim._compare.judge.counterparts import Counterpart, Match
 from replicasim._compare.judge.graph import reachable
-from replicasim._compare.judge.hidden import hidden_by
+from replicasim._compare.judge.hidden import hidden_by, is_same_function
 from replicasim._compare.judge.layouts import regular_layouts
-from replicasim._compare.judge.numbers import finite, is_varied, joined, rms, size_of
+from replicasim._compare.judge.numbers import finite, is_rounding, is_varied, joined, rms, size_of
 from replicasim._compare.judge.relations import Relations
 from replicasim._compare.judge.wording import (
     REORDERED,
@@ -28,6 +28,8 @@ from replicasim._support.arrays import Array
 from replicasim._support.words import replica_list
 
 _OFF = (Match.REORDERED, Match.SCALED, Match.DIFFERENT)
+# How many tensors are searched for the collective that misplaced a piece.
+_NEARBY = 32
 
 
 class Trail:
@@ -90,18 +92,30 @@ class Trail:
                 seen.add(child)
                 if not self._relations.matches(child):
                     pending.append(child)
-                elif is_varied(joined(child.values.values())) and not hidden_by(
-                    child, self._relations
-                ):
+                elif self._puts_right(child):
                     return True
         self._harmful.update(pending)
         return False
 
+    def _puts_right(self, tensor: Captured) -> bool:
+        """Whether it matches because it has made up for the operands that do not."""
+        relations = self._relations
+        # One call may send a wrong tensor and receive a right one.
+        is_received = tensor.over and any(map(relations.matches, tensor.parents))
+        return _is_telling(tensor) and not is_received and not hidden_by(tensor, relations)
+
     def random_cause(self) -> Captured | None:
         """The random op that the difference starts at, if it does."""
-        for tensor in self._graph.in_order(self.behind([self.first])):
-            is_suspect = tensor is self.first or self._relations[tensor].match is Match.UNMATCHED
-            if tensor.seeds is not None and is_suspect:
+        relations, near = self._relations, self.behind([self.first])
+        draws = (t for t in self._graph.ancestors([self.first]) if t.seeds is not None)
+        for tensor in self._graph.in_order(draws):
+            match = relations[tensor].match
+            is_first_off = tensor is self.first or match is Match.DIFFERENT
+            # What it is given may be wrong already, and then its numbers are not the cause.
+            operands = (p for p in tensor.parents if p.roundoff and p.values)
+            if (is_first_off and not any(relations[p].match in _OFF for p in operands)) or (
+                match is Match.UNMATCHED and tensor in near
+            ):
                 return tensor
         return None
 
@@ -109,14 +123,60 @@ class Trail:
         """`hows` says how the ends differ."""
         first, relations = self.first, self._relations
         details = list(self._context(first))
+        after = [f"After it, {_changed(t)} is {hows[t].text}." for t in list(hows)[:1]]
+        if short := self._short_reduction(first):
+            return difference_at(
+                short,
+                "partial",
+                f"{named(short)} is still only a part: the reference is the "
+                f"{relations[short].reduction}.",
+                f"The {first.site.op} at {first.site.source} takes it for the whole.",
+                *after,
+                *more,
+            )
         # The op that writes a variable says no more than the variable's change does.
         end = next((end for end in hows if end is first or first in end.parents), None)
         if end and (end.kind is Kind.VARIABLE or end is first):
             how, subject = hows[end], _changed(end)
         else:
             how, subject = describe(first, relations), named(first)
-            details += [f"After it, {_changed(t)} is {hows[t].text}." for t in list(hows)[:1]]
+            details += after
         return difference_at(first, how.code, f"{subject} is {how.text}.", *details, *more)
+
+    def _short_reduction(self, tensor: Captured) -> Captured | None:
+        """The collective that left an operand a partial sum, as one over the wrong groups does."""
+        relations = self._relations
+
+        def partial_parents(of: Captured) -> Iterator[Captured]:
+            if not of.over:
+                is_partial = (p for p in of.parents if relations[p].match is Match.PARTIAL)
+                yield from (p for p in is_partial if of is tensor or p.elements == of.elements)
+
+        found = [
+            t
+            for t in reachable([tensor], partial_parents) - {tensor}
+            if t.over and {relations[p].match for p in t.parents} == {Match.PARTIAL}
+        ]
+        return self._graph.in_order(found)[-1] if found else None
+
+    def _misplaced(self, tensor: Captured) -> Iterator[str]:
+        """An op that makes a wrong result from right values has been given the wrong pieces."""
+        relations, learnt = self._relations, self._graph.learnt
+        matches = [relations[parent].match for parent in tensor.parents]
+        if tensor.over or tensor.elements == 1 or relations[tensor].match is not Match.DIFFERENT:
+            return
+        if Match.PIECES not in matches or set(matches) - {Match.PIECES, Match.EQUAL}:
+            return
+        if not is_same_function(tensor, relations):
+            return
+        yield "Its operands have the reference's values, so their pieces may not belong together."
+        pending = list(tensor.parents)
+        for earlier in pending:
+            if earlier.over and relations[earlier].match is Match.PIECES:
+                yield f"The nearest collective is the {earlier.site.op} at {earlier.site.source}."
+                return
+            if len(pending) < _NEARBY and relations[earlier].match is not Match.EQUAL:
+                pending += (p for p in earlier.parents if p in learnt)
 
     def _context(self, tensor: Captured) -> Iterator[str]:
         relations = self._relations
@@ -127,7 +187,8 @@ class Trail:
                     "only a part: "
                     f"the reference is the {relations[parent].reduction}."
                 )
-        behind = self._graph.in_order(self.behind([tensor]) - {tensor})
+        yield from self._misplaced(tensor)
+        behind = self._graph.in_order(t for t in self.behind([tensor]) - {tensor} if t.size)
         unmatched = (t for t in behind if relations[t].match is Match.UNMATCHED and t.roundoff)
         if first := next((t for t in unmatched if not self._is_harmless(t)), None):
             yield (
@@ -139,6 +200,11 @@ class Trail:
             (t for t in reversed(earlier) if relations[t].match is Match.REORDERED), None
         ):
             yield f"Before it, {named(moved)} at {moved.site.source} is {REORDERED.text}."
+
+
+def _is_telling(tensor: Captured) -> bool:
+    """Whether it could not match by chance, as a gradient that is always zero does."""
+    return not is_rounding(tensor.size, tensor.noise) and is_varied(joined(tensor.values.values()))
 
 
 def _changed(end: Captured) -> str:

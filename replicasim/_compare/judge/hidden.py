@@ -35,12 +35,12 @@ def hidden_by(tensor: Captured, relations: Relations) -> Captured | None:
         lambda t: (p for p in unmatched(t) if p.elements < largest.elements and p.elements <= 1),
     )
     others = [operand for operand in operands if operand is not largest]
-    if not all(_is_same_function(t, relations) for t in statistics | set(others)):
+    if not all(is_same_function(t, relations) for t in statistics | set(others)):
         return None
     return largest
 
 
-def _is_same_function(tensor: Captured, relations: Relations) -> bool:
+def is_same_function(tensor: Captured, relations: Relations) -> bool:
     """Whether the reference has this op there, with the same attributes, counts and constants."""
     if tensor.over:
         # It may add up the parts of a norm, which puts no factor right.

@@ -41,6 +41,11 @@ def tolerance(size: float, noise: float) -> float:
     return _FLOOR * size + _MARGIN * noise + _DUST
 
 
+def is_rounding(size: float, noise: float) -> bool:
+    """Whether values of this size are only what rounding left of terms that cancel."""
+    return size <= tolerance(0, noise)
+
+
 def close(found: Array, expected: Array, noise: float = 0) -> bool:
     return found.shape == expected.shape and rms(found - expected) <= tolerance(
         size_of(expected), noise
@@ -73,12 +78,19 @@ class Pool:
 
     def has(self, values: Array, noise: float = 0) -> Array:
         """Which of these values it holds."""
-        slack = _FLOOR / 5 * np.abs(values) + (2 * _MARGIN * (noise + self.noise) + _DUST)
+        slack = _FLOOR / 5 * abs(values) + (2 * _MARGIN * (noise + self.noise) + _DUST)
         found: Array = self.values[self.values.searchsorted(values - slack)] <= values + slack
         return found
 
     def has_all(self, values: Array, noise: float = 0) -> bool:
-        # Most searches fail, and a few values show it.
+        # Most searches fail, and one value or a few show it.
         flat = values.ravel()
+        if flat.size and not self.has(flat[flat.size // 3], noise):
+            return False
         few = flat.size > 256 and not self.has(flat[:: flat.size // 16], noise).all()
         return not few and bool(self.has(flat, noise).all())
+
+    def has_by_chance(self, values: Array, noise: float = 0) -> bool:
+        """Whether it is so crowded that it would hold these values even if they were wrong."""
+        telling = values[np.abs(values) > 100 * tolerance(0, noise)]
+        return bool(telling.size and self.has(telling * 1.01, noise).mean() > 0.8)

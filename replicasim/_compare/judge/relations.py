@@ -4,7 +4,9 @@ Intermediates have no declared layouts. But values in float64 are so particular 
 taken to be a piece of the reference's if each of its values is found there.
 """
 
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Sequence
+from functools import cached_property, lru_cache, reduce
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +20,7 @@ from replicasim._compare.judge.counterparts import (
     totals_by_term,
 )
 from replicasim._compare.judge.graph import Graph
-from replicasim._compare.judge.numbers import is_varied, joined
+from replicasim._compare.judge.numbers import is_rounding, is_varied, joined, tolerance
 from replicasim._compare.judge.wording import Groups, group_name, groups_among, sums
 from replicasim._support.arrays import Array
 
@@ -31,11 +33,25 @@ class Relation(NamedTuple):
     reduction: str = ""
 
 
+class _Forms:
+    """A tensor's values end to end, as they are and summed over each way of grouping replicas."""
+
+    def __init__(self, values: Values, ways: Sequence[Groups]) -> None:
+        self.values, self.flat, self._ways = values, joined(values.values()), ways
+
+    @cached_property
+    def sums(self) -> list[tuple[Groups, Array]]:
+        return [(groups, joined(totals)) for groups, totals in sums(self.values, self._ways)]
+
+
 class Relations:
     def __init__(self, ours: Graph, theirs: Graph, unmatched: Collection[Captured]) -> None:
         """`unmatched` are the inputs and first values that are not the reference's."""
         self.ours, self.theirs, self._unmatched = ours, theirs, unmatched
         self._known: dict[Captured, Relation] = {}
+        # Those that do not match, and have not yet been tried for a factor, which takes longer.
+        self._untried: set[Captured] = set()
+        self._forms = lru_cache(1)(lambda t: _Forms(finite_values(t), self.ways(t)))
         self._counterparts: dict[Hashable, Counterpart] = {}
         self._ways: dict[tuple[int, ...], list[Groups]] = {}
         self._totals: dict[Hashable, dict[Captured, list[tuple[Values, int]]]] = {}
@@ -49,11 +65,14 @@ class Relations:
         self._factors = sorted({c**power for c in counts for power in (1, -1, 2, -2)} - {1})
 
     def matches(self, tensor: Captured) -> bool:
-        return self[tensor].match in MATCHING
-
-    def __getitem__(self, tensor: Captured) -> Relation:
         if tensor not in self._known:
             self._known[tensor] = self._relate(tensor)
+        return self._known[tensor].match in MATCHING
+
+    def __getitem__(self, tensor: Captured) -> Relation:
+        if not self.matches(tensor) and tensor in self._untried:
+            self._untried.remove(tensor)
+            self._known[tensor] = self._scaled(tensor) or self._known[tensor]
         return self._known[tensor]
 
     def ways(self, tensor: Captured) -> list[Groups]:
@@ -79,16 +98,22 @@ class Relations:
             )
         if not tensor.elements or self.ours.is_running_sum(tensor):
             return Relation(Match.UNKNOWN)
-        places = self.at_same_place(tensor) or self._by_dataflow(tensor)
+        places = self._places(tensor)
         for find in (self._as_it_is, self._reduced, self._over_executions):
             for counterpart in places:
                 if relation := find(tensor, counterpart):
                     return relation
-        for counterpart in places or self._of_operands(tensor):
-            if relation := self._scaled(tensor, counterpart):
-                return relation
-        fallback = Relation(Match.DIFFERENT, places[0]) if places else Relation(Match.UNMATCHED)
-        return self._anywhere(tensor) or fallback
+        if elsewhere := self._anywhere(tensor):
+            # A sum is also a multiple of a mean.
+            scaled = self._scaled(tensor)
+            return (
+                scaled if scaled and not (scaled.reduction and elsewhere.reduction) else elsewhere
+            )
+        self._untried.add(tensor)
+        return Relation(Match.DIFFERENT, places[0]) if places else Relation(Match.UNMATCHED)
+
+    def _places(self, tensor: Captured) -> list[Counterpart]:
+        return self.at_same_place(tensor) or self._by_dataflow(tensor)
 
     def _of_operands(self, tensor: Captured) -> list[Counterpart]:
         parents = tensor.parents[:4]
@@ -109,9 +134,10 @@ class Relations:
         return [self._counterpart(key) for key in keys if key in self.theirs.at][:2]
 
     def _as_it_is(self, tensor: Captured, counterpart: Counterpart) -> Relation | None:
-        arrays = list(finite_values(tensor).values())
-        if not counterpart.pool.has_all(joined(arrays), tensor.noise):
+        forms = self._forms(tensor)
+        if not counterpart.pool.has_all(forms.flat, tensor.noise):
             return None
+        arrays = list(forms.values.values())
         if not tensor.size and not any(a.any() for a in arrays) and counterpart.peaks[0] > 1e-12:
             return None
         found = {counterpart.arrangement(array, tensor.noise) for array in (arrays[0], arrays[-1])}
@@ -119,21 +145,21 @@ class Relations:
             next(m for m in (Match.REORDERED, Match.PIECES, Match.EQUAL) if m in found), counterpart
         )
 
-    def _forms(self, tensor: Captured, values: Values) -> Iterator[tuple[Groups, Array]]:
-        return ((groups, joined(totals)) for groups, totals in sums(values, self.ways(tensor)))
-
     def _reduced(self, tensor: Captured, counterpart: Counterpart) -> Relation | None:
-        values = finite_values(tensor)
-        for groups, total in self._forms(tensor, values):
+        values = self._forms(tensor).values
+        # The maximum of a few right pieces and a wrong one is often among the right values.
+        is_statistic = any(parent.elements > tensor.elements for parent in tensor.parents)
+        for groups, total in self._forms(tensor).sums:
             size = len(groups[0])
             forms = {"sum": total, "mean": total / size}
-            if tensor.roundoff and tensor.elements <= 4096:
-                forms["maximum"] = joined(np.max([values[r] for r in g], axis=0) for g in groups)
+            if tensor.roundoff and is_statistic and tensor.elements <= 4096:
+                forms["maximum"] = joined(
+                    reduce(np.maximum, (values[r] for r in g)) for g in groups
+                )
             for name, whole in forms.items():
-                if whole.any() and counterpart.pool.has_all(whole, tensor.noise * size):
-                    return Relation(
-                        Match.PARTIAL, counterpart, 1, f"{name} over {group_name(groups)}"
-                    )
+                if counterpart.pool.has_all(whole, tensor.noise * size) and whole.any():
+                    reduction = f"{name} over {group_name(groups)}"
+                    return _partial(counterpart, whole, tensor.noise * size, reduction)
         return None
 
     def _over_executions(self, tensor: Captured, counterpart: Counterpart) -> Relation | None:
@@ -141,40 +167,25 @@ class Relations:
             self._totals[key] = totals_by_term(self.ours.at[key])
         for values, count in self._totals[key].get(tensor, ()):
             if (id(values), counterpart) not in self._of_totals:
-                forms = [
-                    (1, joined(values.values())),
-                    *((len(g[0]), t) for g, t in self._forms(tensor, values)),
-                ]
-                self._of_totals[id(values), counterpart] = next(
-                    (
-                        Relation(
-                            Match.PARTIAL,
-                            counterpart,
-                            1,
-                            "sum over the micro-batches" + " and replicas" * (size > 1),
-                        )
-                        for size, total in forms
-                        for divisor in {1, size, count, size * count}
-                        if total.any() and counterpart.pool.has_all(total / divisor, tensor.noise)
-                    ),
-                    None,
+                self._of_totals[id(values), counterpart] = _as_total(
+                    _Forms(values, self.ways(tensor)), count, counterpart, tensor.noise
                 )
             if relation := self._of_totals[id(values), counterpart]:
                 return relation
         return None
 
-    def _scaled(self, tensor: Captured, counterpart: Counterpart) -> Relation | None:
-        values = finite_values(tensor)
-        forms = [("", joined(values.values()))]
-        forms += [
-            (f"mean over {group_name(g)}", t / len(g[0])) for g, t in self._forms(tensor, values)
-        ]
-        for reduction, whole in forms if tensor.roundoff else ():
-            if not (peak := whole[np.abs(whole).argmax()]):
+    def _scaled(self, tensor: Captured) -> Relation | None:
+        own = self._forms(tensor)
+        forms = [("", own.flat)]
+        forms += [(f"mean over {group_name(g)}", t / len(g[0])) for g, t in own.sums]
+        places = self._places(tensor) or self._of_operands(tensor)
+        for counterpart, (reduction, whole) in product(places, forms) if tensor.roundoff else ():
+            if is_rounding(abs(peak := whole[np.abs(whole).argmax()]), tensor.noise):
                 continue
             factors = np.array(self._factors)
             if is_varied(whole):
-                ratios = abs(peak) / counterpart.peaks[counterpart.peaks > 0][-256:]
+                peaks = counterpart.peaks[counterpart.peaks > tolerance(0, counterpart.noise)]
+                ratios = abs(peak) / peaks[-256:]
                 factors = np.concatenate([factors, ratios, -ratios])
             few = whole[:: max(1, whole.size // 8)]
             likely = counterpart.pool.has(
@@ -187,8 +198,8 @@ class Relations:
 
     def _anywhere(self, tensor: Captured) -> Relation | None:
         """A match with any line, as when the parallel code does the same work elsewhere."""
-        values = finite_values(tensor)
-        if not is_varied(whole := joined(values.values())):
+        own = self._forms(tensor)
+        if not is_varied(own.flat):
             return None
         if tensor.step not in self._indices:
             sites = {
@@ -200,14 +211,31 @@ class Relations:
             owners = np.repeat(np.arange(len(flat), dtype=np.int32), [a.size for a in flat])
             self._indices[tensor.step] = every[order], owners[order], places
         every, owners, places = self._indices[tensor.step]
-        forms = [whole, *(t / d for g, t in self._forms(tensor, values) for d in (1, len(g[0])))]
+        forms = [own.flat, *(t / d for g, t in own.sums for d in (1, len(g[0])))]
         peaks = np.array([form[np.abs(form).argmax()] for form in forms])
         starts, ends = (every.searchsorted(peaks + side * 1e-6 * np.abs(peaks)) for side in (-1, 1))
         for owner in dict.fromkeys(
             o for a, b in zip(starts, ends, strict=True) for o in owners[a:b][:8].tolist()
         ):
-            if relation := self._as_it_is(tensor, places[owner]) or self._reduced(
-                tensor, places[owner]
-            ):
+            place = places[owner]
+            relation = self._as_it_is(tensor, place) or self._reduced(tensor, place)
+            is_sure = relation and relation.match is not Match.UNKNOWN
+            if is_sure and not place.pool.has_by_chance(own.flat, tensor.noise):
                 return relation
         return None
+
+
+def _as_total(forms: _Forms, count: int, counterpart: Counterpart, noise: float) -> Relation | None:
+    """`forms` are those of a sum over `count` micro-batches."""
+    for size, total in [(1, forms.flat), *((len(groups[0]), t) for groups, t in forms.sums)]:
+        for whole in (total / divisor for divisor in sorted({1, size, count, size * count})):
+            if counterpart.pool.has_all(whole, noise) and whole.any():
+                reduction = "sum over the micro-batches" + " and replicas" * (size > 1)
+                return _partial(counterpart, whole, noise, reduction)
+    return None
+
+
+def _partial(counterpart: Counterpart, whole: Array, noise: float, reduction: str) -> Relation:
+    if counterpart.pool.has_by_chance(whole, noise):
+        return Relation(Match.UNKNOWN, counterpart)
+    return Relation(Match.PARTIAL, counterpart, 1, reduction)

@@ -78,7 +78,7 @@ class Variables:
         for whole in wholes(theirs.distinct):
             for layout in regular_layouts(whole.shape[1:], pieces, declared):
                 yield (fit := Fit.under(layout, whole, ours.parts, ours.pieces, noise))
-                if fit.holds:
+                if self._is_final(fit, ours, theirs) and (fit.holds or ours.starts_distinct):
                     return
         if kind is None and self._accumulates(ours):
             yield from (fit for fit in self._reduced_fits(ours, theirs, None) if fit.holds)

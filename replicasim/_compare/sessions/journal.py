@@ -20,6 +20,9 @@ from replicasim._support import script_context
 from replicasim._support.source import Source, user_line, users_traceback
 from replicasim._support.words import counted
 
+# A session that trains nothing is let run, since training may follow it, but not for ever.
+MOST_RUNS = 1000
+
 
 class Command(NamedTuple):
     name: str
@@ -38,6 +41,9 @@ class Journal:
     number: int
     steps: list[list[Command]] = field(default_factory=list)
     waiting: list[Command] = field(default_factory=list)
+    runs: int = 0
+    # Whether the script was stopped after these steps, with more to do.
+    is_cut_short: bool = False
 
     @property
     def trains(self) -> bool:
@@ -59,8 +65,8 @@ class _Observer:
         self.journals: list[Journal] = []
 
     def on_session(self, ir: Ir, compiled: Compiled) -> None:
-        if any(map(self._ends_script, self.journals)):
-            raise _Stop
+        for journal in self.journals:
+            self._stop_after(journal)
         self.journals.append(Journal(ir, compiled, user_line(), len(self.journals) + 1))
 
     def on_command(self, program: Program, name: str, rows: Any) -> None:
@@ -68,17 +74,21 @@ class _Observer:
         if journal is None or name not in ("write", "run", "step"):
             return
         # Only the next run stops the script, so that it first prints what the last one gave.
-        if name == "step" and self._ends_script(journal):
-            raise _Stop
+        if name == "step":
+            self._stop_after(journal)
+            journal.runs += 1
         if len(journal.steps) < self._steps and self._session in (None, journal.number):
             journal.waiting.append(Command(name, copy.deepcopy(rows)))
             if name == "step":
                 journal.steps.append(journal.waiting)
                 journal.waiting = []
 
-    def _ends_script(self, journal: Journal) -> bool:
+    def _stop_after(self, journal: Journal) -> None:
         chosen = journal.number == self._session if self._session else journal.trains
-        return chosen and len(journal.steps) == self._steps
+        is_endless = not self._session and journal.runs >= MOST_RUNS
+        if (chosen or is_endless) and len(journal.steps) == self._steps:
+            journal.is_cut_short = True
+            raise _Stop
 
 
 def observe(
@@ -90,7 +100,9 @@ def observe(
     at = f"On {counted(replicas, 'replica')}, the script"
     try:
         with (
-            script_context.entered(replicas=replicas, keeps_stacks=True, **hooks),
+            script_context.entered(
+                replicas=replicas, keeps_stacks=True, allows_one_shard=True, **hooks
+            ),
             _seeded(),
             redirect_stdout(printed),
         ):

@@ -128,11 +128,12 @@ def _replay(
 ) -> tuple[Dataflow, list[list[Captured]]]:
     program, native = tapped.plain, forms[-1]
     flow, states = Dataflow(tapped), list[list[Captured]]()
+    places = list(map(_places_in_shards, program.variables))
 
     def wholes() -> Iterator[tuple[VariableSlot, list[Values]]]:
         held = [form.read() for form in forms]
         for position, slot in enumerate(program.variables):
-            yield slot, [_whole(slot, position, own) for own in held]
+            yield slot, [_whole(slot, places[position], position, own) for own in held]
 
     def run(command: Command, step: int) -> None:
         flow.add_block(step, *(form.run(command) for form in forms))
@@ -166,7 +167,14 @@ def _changed(new: Held, present: Held) -> Held:
     return [{p: array for p, array in own.items() if p in changed} for own in new]
 
 
-def _whole(slot: VariableSlot, position: int, held: Held) -> Values:
+def _places_in_shards(slot: VariableSlot) -> Array | None:
+    """Where each element of a sharded variable lies, if its shards are put end to end."""
+    if not (order := slot.reorder):
+        return None
+    return order.undo(np.arange(order.shards * order.shard_size).reshape(order.shards, -1))
+
+
+def _whole(slot: VariableSlot, places: Array | None, position: int, held: Held) -> Values:
     """The variable on each replica that has it, with its shards put together."""
     values: Values = {}
     for replica in (r for r, own in enumerate(held) if position in own and r not in values):
@@ -174,7 +182,7 @@ def _whole(slot: VariableSlot, position: int, held: Held) -> Values:
         whole = held[replica][position]
         if slot.reorder:
             shards = [held[h][position].reshape(-1)[: slot.reorder.shard_size] for h in holders]
-            whole = slot.reorder.undo(np.stack(shards))
+            whole = np.concatenate(shards)[places]
         values |= dict.fromkeys(holders, as_float64(whole.reshape(slot.spec.shape)))
     return dict(sorted(values.items()))
 
