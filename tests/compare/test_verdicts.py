@@ -150,6 +150,11 @@ def test_a_reduction_over_too_few_replicas_is_blamed_and_not_its_reader():
     assert "still only a part" in str(found)
 
 
+def test_a_gathered_weight_is_matched_with_the_references_variable():
+    lines = compare(p.remote_shards, steps=1).lines
+    assert [line.matches for line in lines if line.op == "replicated_all_gather"] == [True]
+
+
 def test_a_crowded_pool_is_known_to_hold_values_by_chance():
     values = np.random.default_rng(0).uniform(1, 2, 50)
     crowd = Pool([np.linspace(0, 3, 3000)], noise=1e-4)

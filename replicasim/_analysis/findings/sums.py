@@ -120,5 +120,6 @@ def _unlike(odd: SsaValue, other: SsaValue) -> Finding:
         f"but '{other.reads[0].name}' ({other.step.source}) is {second}.",
         "They go into one norm, so they are parts of one gradient, and one of them is "
         f"{odd.step.op.over.size} times too large or too small.",
-        "Reduce them in the same way.",
+        "Reduce them in the same way, unless these replicas hold different pieces of one of the "
+        "weights: its gradient needs no reduction over them.",
     )

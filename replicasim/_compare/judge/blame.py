@@ -112,10 +112,9 @@ class Trail:
             match = relations[tensor].match
             is_first_off = tensor is self.first or match is Match.DIFFERENT
             # What it is given may be wrong already, and then its numbers are not the cause.
-            operands = (p for p in tensor.parents if p.roundoff and p.values)
-            if (is_first_off and not any(relations[p].match in _OFF for p in operands)) or (
-                match is Match.UNMATCHED and tensor in near
-            ):
+            given = {relations[p].match for p in tensor.parents if p.roundoff}
+            is_cause = is_first_off and given.isdisjoint([*_OFF, Match.PARTIAL])
+            if is_cause or (match is Match.UNMATCHED and tensor in near):
                 return tensor
         return None
 

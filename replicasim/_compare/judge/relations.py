@@ -103,6 +103,8 @@ class Relations:
             for counterpart in places:
                 if relation := find(tensor, counterpart):
                     return relation
+        if tensor.over and not places and (gathered := self._as_variable(tensor)):
+            return gathered
         if elsewhere := self._anywhere(tensor):
             # A sum is also a multiple of a mean.
             scaled = self._scaled(tensor)
@@ -144,6 +146,17 @@ class Relations:
         return Relation(
             next(m for m in (Match.REORDERED, Match.PIECES, Match.EQUAL) if m in found), counterpart
         )
+
+    def _as_variable(self, tensor: Captured) -> Relation | None:
+        """A weight that is gathered from its shards is a variable in the reference."""
+        if (key := (tensor.step, Kind.VARIABLE)) not in self._counterparts:
+            if not (variables := self.theirs.capture.variables):
+                return None
+            states = [variable.states[tensor.step - 1] for variable in variables]
+            self._counterparts[key] = Counterpart(self.theirs, states)
+        held, flat = self._counterparts[key], self._forms(tensor).flat
+        relation = self._as_it_is(tensor, held)
+        return relation if relation and not held.pool.has_by_chance(flat, tensor.noise) else None
 
     def _reduced(self, tensor: Captured, counterpart: Counterpart) -> Relation | None:
         values = self._forms(tensor).values
