@@ -12,6 +12,7 @@ import numpy as np
 
 from replicasim._compare.capture import Capture, Captured, Kind, Values
 from replicasim._compare.comparison import Result, Status
+from replicasim._compare.judge.counterparts import Match
 from replicasim._compare.judge.graph import reachable
 from replicasim._compare.judge.histories import Fit, Outcome
 from replicasim._compare.judge.layouts import Declared, regular_layouts, wholes
@@ -139,7 +140,10 @@ class Outputs:
                 return _said(name, "not compared", "it is NaN in both runs")
             elif fit.is_loose(0):
                 return _said(name, "not compared", "rounding alone moves it too far to tell")
-            elif reduction == "sum" and not declared and self._is_unfinished(ours, fit):
+            elif not declared and (
+                (reduction == "sum" and self._is_unfinished(ours, fit))
+                or (reduction and self._is_reduced_wrongly(ours, fit))
+            ):
                 return self._differs(name, ours, plain[0] if plain else fit)
             else:
                 return Outcome(
@@ -224,7 +228,26 @@ class Outputs:
         is_added = _shows(ours.capture.printed, total.flat[0])
         return total.size > 1 and is_split and parts > len(fit.found) and not is_added
 
-    def _is_misread(self, ours: _Sent, whole: Array) -> bool:
+    def _is_reduced_wrongly(self, ours: _Sent, fit: Fit) -> bool:
+        """Whether a collective over the wrong groups made the part that the script prints.
+
+        Such parts can still average to the whole, as each replica's own loss rightly does.
+        """
+        if not self._is_misread(ours, next(iter(fit.expected.values())), slack=1e-4):
+            return False
+        relations = self._relations
+
+        def unfinished(tensor: Captured) -> Iterator[Captured]:
+            whole = (Match.EQUAL, Match.PIECES)
+            own = (p for p in tensor.parents if p.step == tensor.step and p.roundoff)
+            return (p for p in own if relations[p].match not in whole)
+
+        return any(
+            t.over and (relations[t].match is Match.DIFFERENT or _adds_copies(t))
+            for t in reachable(ours.tensors, unfinished)
+        )
+
+    def _is_misread(self, ours: _Sent, whole: Array, slack: float = 0.01) -> bool:
         """Whether the script prints replica 0's part where the reference's prints the whole."""
         here, there, total = (
             ours.capture.printed,
@@ -232,7 +255,9 @@ class Outputs:
             whole.flat[0],
         )
         return (
-            _shows(there, total) and not _shows(here, total) and _shows(here, ours.first[0].flat[0])
+            _shows(there, total)
+            and not _shows(here, total, slack)
+            and _shows(here, ours.first[0].flat[0], slack)
         )
 
     def _differs(self, name: str, ours: _Sent, fit: Fit) -> Outcome:
@@ -243,6 +268,17 @@ class Outputs:
             ours.tensors,
             how,
         )
+
+
+def _adds_copies(total: Captured) -> bool:
+    """Whether a collective's result is its own operand times the size of its group."""
+    count = total.over.size if total.over else 1
+    return count > 1 and any(
+        term.values.keys() == total.values.keys()
+        and all(close(total.values[r], array * count) for r, array in term.values.items())
+        for term in total.parents
+        if term.size
+    )
 
 
 def _said(name: str, status: Status, why: str) -> Outcome:
@@ -260,10 +296,10 @@ def _sent(capture: Capture) -> dict[str, dict[int, _Sent]]:
     }
 
 
-def _shows(text: str, value: float) -> bool:
+def _shows(text: str, value: float, slack: float = 0.01) -> bool:
     """Whether the text has this number, give or take its last digit and 16-bit rounding."""
     for word in _NUMBER.findall(text[:100_000]):
         last_digit = 10.0 ** int(Decimal(word).as_tuple().exponent)
-        if abs(float(word) - value) <= last_digit / 2 + 0.01 * abs(value):
+        if abs(float(word) - value) <= last_digit / 2 + slack * abs(value):
             return True
     return False
