@@ -130,6 +130,8 @@ def test_an_endless_script_that_trains_nothing_is_stopped(monkeypatch):
         (28, None),
         # That gradient still matches, which must not clear the collective that it comes from.
         (108, "2.00 times the reference"),
+        # The loss is summed over copies, so its mean over all the replicas is still right.
+        (86, "still only a part"),
     ],
 )
 def test_a_mutation_of_the_transformer_is_judged_at_its_line(mutation, said):
