@@ -140,3 +140,9 @@ def test_a_mutation_of_the_transformer_is_judged_at_its_line(mutation, said):
     if said:
         planted = comparing.listed("tp-dp")[mutation]
         assert said in str(found) and comparing.naming(found.difference, planted) == "at its line"
+
+
+def test_wrong_losses_that_average_to_the_right_one_are_found():
+    """The targets' logits are summed over the data-parallel group, which changes no weight."""
+    found = comparing.compared("tp-dp", 93, "fp32", steps=1)
+    assert found.verdict == "differ" and "'loss'" in str(found), found

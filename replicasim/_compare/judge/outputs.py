@@ -235,17 +235,27 @@ class Outputs:
         """
         if not self._is_misread(ours, next(iter(fit.expected.values())), slack=1e-4):
             return False
-        relations = self._relations
+        relations, whole = self._relations, (Match.EQUAL, Match.PIECES)
 
         def unfinished(tensor: Captured) -> Iterator[Captured]:
-            whole = (Match.EQUAL, Match.PIECES)
             own = (p for p in tensor.parents if p.step == tensor.step and p.roundoff)
             return (p for p in own if relations[p].match not in whole)
 
-        return any(
-            t.over and (relations[t].match is Match.DIFFERENT or _adds_copies(t))
-            for t in reachable(ours.tensors, unfinished)
-        )
+        def is_wrong(tensor: Captured) -> bool:
+            if tensor.over:
+                return relations[tensor].match is Match.DIFFERENT or _adds_copies(tensor)
+            # Right pieces, combined element by element, give a piece. If they give only a term of
+            # a sum, the collective that brought one of them mixed it with other samples.
+            operands = tensor.parents
+            return (
+                relations[tensor].match is Match.PARTIAL
+                and len(operands) > 1
+                and any(p.over for p in operands)
+                and all(p.elements == tensor.elements > 1 for p in operands)
+                and all(relations[p].match in whole for p in operands)
+            )
+
+        return any(map(is_wrong, reachable(ours.tensors, unfinished)))
 
     def _is_misread(self, ours: _Sent, whole: Array, slack: float = 0.01) -> bool:
         """Whether the script prints replica 0's part where the reference's prints the whole."""
