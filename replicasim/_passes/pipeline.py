@@ -77,9 +77,5 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
-        # This makes them old without a scan. It would also undo a freeze of the user's.
-        if enabled and not gc.get_freeze_count():
-            gc.freeze()
-            gc.unfreeze()
         if enabled:
             gc.enable()

@@ -1,5 +1,6 @@
 """Collectives on real ranks, against NumPy."""
 
+import ml_dtypes  # noqa: F401  NumPy knows bfloat16 only after this import.
 import numpy as np
 import pytest
 

@@ -35,7 +35,9 @@ def run_tests(tmp_path, tests, *flags):
     write_script(tmp_path, HEAD + tests, "test_it.py")
     if not entry_points(group="pytest11", name="replicasim"):
         flags = ("-p", "replicasim._runtime.launch.pytest_plugin", *flags)
-    result = execute(*mpirun(2), sys.executable, "-m", "pytest", *flags, cwd=tmp_path)
+    # Open MPI gives each rank a terminal, and colours would cut up the summary.
+    command = *mpirun(2), sys.executable, "-m", "pytest", "--color=no", *flags
+    result = execute(*command, cwd=tmp_path)
     return result.returncode, result.stdout + result.stderr
 
 
