@@ -17,7 +17,7 @@ def test_it_learns_the_digits_at_any_replica_count(flags, ranks):
     assert (result.returncode, result.stderr) == (0, "")
     (accuracy,) = re.findall(r"held-out images: ([\d.]+)%", result.stdout)
     assert float(accuracy) >= 95
-    assert result.stdout.count("[" + "#" * 30 + "]") == 1
+    assert len(re.findall(r" (\d+)/\1 loss", result.stdout)) == 1
 
 
 def test_its_gradients_cross_in_one_call():
