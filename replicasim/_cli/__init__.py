@@ -28,7 +28,7 @@ _SUMMARIES = {
     schedule: "Show the compiled steps and MPI calls.",
     tiles: "Show memory per tile, and how shards are ordered.",
     estimate: "Predict time, traffic and memory at any replica count.",
-    plan: "Rank the ways to train a model that fit, or a script's own settings.",
+    plan: "Rank the plans that fit a cluster, or a script's settings.",
     report: "Put the findings, schedule, memory and estimate on a web page.",
     calibrate: "Measure this machine, for estimates.",
     groups: "Draw a grouping of replicas.",
