@@ -11,22 +11,12 @@ import time
 
 import psutil
 
+from benchmarks.sections.scale import LLAMA_70B
 from replicasim import models, planning
 from replicasim._cost.accelerator import built_in
 from replicasim.planning._bounds import Bounds, least_for_products
 from replicasim.planning._search import compiled_trial
 from replicasim.planning._space import Job, families
-
-LLAMA_70B = models.Config(
-    family="llama",
-    layers=80,
-    hidden=8192,
-    heads=64,
-    kv_heads=8,
-    ffn=28672,
-    vocab=128256,
-    positions=8192,
-)
 
 
 def time_search(jobs):
