@@ -9,8 +9,9 @@ __all__ = ["install"]
 def install() -> None:
     """Make `popxl` and its module paths mean this package, and add a thin `popart` and `popdist`.
 
-    Call it before importing those. It holds for this process and the children that
-    `multiprocessing` starts, and calling it again does nothing.
+    `popxl_addons` comes to mean `replicasim.addons`. Call it before importing any of those. It
+    holds for this process and the children that `multiprocessing` starts, and calling it again
+    does nothing.
     """
     # Not at the top, since every replica imports this package and none needs these.
     from replicasim.compat import _attributes, _modules

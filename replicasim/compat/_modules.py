@@ -1,4 +1,4 @@
-"""The modules that `import popxl`, `popart` and `popdist` find."""
+"""The modules that `import popxl`, `popxl_addons`, `popart` and `popdist` find."""
 
 import importlib
 import inspect
@@ -12,11 +12,11 @@ from types import ModuleType
 
 import replicasim
 from replicasim import ops, transforms
-from replicasim.compat import _missing, _paths, _popart, _popdist
+from replicasim.compat import _addons, _missing, _paths, _popart, _popdist
 
 _PACKAGES = {"popxl": replicasim, "popart": _popart, "popdist": _popdist}
 # These have no alias, so that a PopXL program does not pay for importing them.
-_NOT_IN_POPXL = ("compat", "models", "planning")
+_NOT_IN_POPXL = ("addons", "compat", "models", "planning")
 # Programs often import these without using them, so only a name taken from one is an error.
 _EMPTY_MODULES = ("popart._internal", "popart._internal.ir")
 _LOCATION_TYPES = (
@@ -44,7 +44,7 @@ def register() -> None:
             sys.modules[name] = _empty_package(name)
             setattr(sys.modules[parent], child, sys.modules[name])
     if _REFUSER not in sys.meta_path:
-        sys.meta_path.insert(0, _REFUSER)
+        sys.meta_path[:0] = _REFUSER, _addons.FINDER
     # A child that multiprocessing spawns gets our path, but not our modules. The first entry is
     # the script's.
     if _STUBS not in sys.path:

@@ -1,0 +1,1 @@
+"""Losses, collectives and fused ops that the applications use."""
