@@ -7,7 +7,8 @@ of one bucket move and merge. The memory planner is the only judge of what fits.
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import accumulate
 
 from replicasim._analysis.lifetimes import Timeline
 from replicasim._ir.op import Op
@@ -20,6 +21,8 @@ from replicasim._program.storage import Lifetime
 
 _LEAST_DEFAULT = 2**20
 _ATTEMPTS = 4
+# A bucket of more collectives is measured in parts of this many, so that no trial takes long.
+_MOST_MEASURED = 128
 
 
 def merge_within_memory(program: Program, measured: dict[Hashable, int]) -> Program:
@@ -37,17 +40,20 @@ def merge_within_memory(program: Program, measured: dict[Hashable, int]) -> Prog
             allowed = max(allowed, baseline // 4)
         if peak_bytes(planned) <= baseline + allowed:
             return planned
-    planned = finish(_merged(program))
+    limit = baseline + allowed
+    late = _merged(program)
+    if least_bytes(late) <= limit and peak_bytes(planned := finish(late)) <= limit:
+        return planned
     # From here on the option holds the bound in force, for `explain` to quote.
     program = replace(program, options=replace(options, merge_memory=allowed))
-    share, attempts = allowed, 0
-    while peak_bytes(planned) > baseline + allowed:
-        if attempts == _ATTEMPTS:
-            return finish(_in_buckets(program, None, measured))
+    share = allowed
+    for attempt in range(_ATTEMPTS):
         planned = finish(_merged(_in_buckets(program, share, measured)))
+        if peak_bytes(planned) <= limit:
+            return planned
         # Buckets that each fit may not fit together, or may leave gaps in memory.
-        share, attempts = share * 2 // (3 + attempts**2), attempts + 1
-    return planned
+        share = share * 2 // (3 + attempt**2)
+    return finish(_in_buckets(program, None, measured))
 
 
 def _merged(program: Program, early: bool = False) -> Program:
@@ -90,10 +96,18 @@ def _in_buckets(program: Program, share: int | None, measured: dict[Hashable, in
         steps = [step.with_blocks(numbered) for step in block]
         places = [at for at, step in enumerate(block) if merge_class(step, program.options)]
 
-        def fits(first: int, count: int) -> bool:
-            start, end = places[first], places[first + count - 1]
+        @cache
+        def added(first: int, stop: int) -> int:
+            start, end = places[first], places[stop - 1]
             span = timeline.position[block[start]], timeline.position[block[end]]
-            return share is not None and growth(tuple(steps[start : end + 1]), *span) <= share
+            return growth(tuple(steps[start : end + 1]), *span)
+
+        def fits(first: int, count: int) -> bool:
+            # Neighbouring parts share a collective, so that what joining them adds is counted.
+            stop = first + count
+            starts = range(first, stop - 1, _MOST_MEASURED - 1)
+            parts = (added(at, min(at + _MOST_MEASURED, stop)) for at in starts)
+            return share is not None and all(total <= share for total in accumulate(parts))
 
         first, count = 0, 1
         while first < len(places):

@@ -170,3 +170,20 @@ def test_the_search_plans_each_step_only_a_few_times(monkeypatch):
 
     steps = len(compiled(build, 8).run)
     assert steps < sum(planned) < 25 * steps
+
+
+def test_a_large_bucket_is_measured_in_parts(monkeypatch):
+    planned, plan = [], buckets.finish
+    monkeypatch.setattr(buckets, "finish", lambda p: planned.append(len(p.run)) or plan(p))
+    monkeypatch.setattr(buckets, "_MOST_MEASURED", 8)
+
+    def build():
+        x = load(shape=(16,))
+        for _ in range(400):
+            x = ops.tanh(x)
+            ops.add_(weight(shape=(16,)), all_reduce(x * x))
+
+    program = compiled(build, 8, merge_memory=100 * 64)
+    sizes = [len(names) for names in exchanges(program)]
+    assert sum(sizes) == 400 and 50 <= max(sizes) <= 101
+    assert sum(steps for steps in planned if steps < 1000) < 400
