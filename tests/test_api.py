@@ -450,7 +450,8 @@ def stubs():
     """Each signature as an empty function."""
     for owner, text in SIGNATURES.items():
         for signature in text.replace(",\n", ",").strip().splitlines():
-            scope = vars(replicasim) | {"inf": math.inf}
+            scope = {name: getattr(replicasim, name) for name in replicasim.__all__}
+            scope["inf"] = math.inf
             exec(f"def {signature.strip()}: pass", scope)
             name = signature.strip().partition("(")[0]
             yield pytest.param(owner, scope[name], id=f"{owner}.{name}")
@@ -493,7 +494,7 @@ def test_aliases_and_absences():
 
     assert popxl.ops.clamp is popxl.ops.clip and popxl.ops.rename is popxl.ops.identity
     assert popxl.errors.UndefinedValue.__bases__ == (Exception,)
-    assert not {"Variable", "Constant", "int"} & vars(popxl).keys()
+    assert not any(hasattr(popxl, name) for name in ("Variable", "Constant", "int"))
     assert not hasattr(popxl.ops, "matmul_")
 
 

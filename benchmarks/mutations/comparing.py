@@ -17,7 +17,7 @@ from benchmarks.mutations import oracle, plans
 from replicasim._compare.judge.verdict import judge
 from replicasim._compare.sessions.journal import observe
 from replicasim._compare.sessions.replay import capture
-from replicasim._passes.pipeline import collector_paused
+from replicasim._support.garbage import collector_paused
 
 listed = cache(plans.listed)
 

@@ -1,47 +1,43 @@
 """The `replicasim` command."""
 
 import shlex
+from importlib import import_module
 from typing import Any
 
 import click
 
 import replicasim
-from replicasim._cli.calibrate import calibrate
-from replicasim._cli.check import check
-from replicasim._cli.compare import compare
-from replicasim._cli.estimate import estimate
 from replicasim._cli.exits import reporting_failures
-from replicasim._cli.groups import groups
-from replicasim._cli.plan import plan
-from replicasim._cli.report import report
-from replicasim._cli.run import run
-from replicasim._cli.schedule import schedule
 from replicasim._cli.script import BadInput
-from replicasim._cli.tiles import tiles
 from replicasim.errors import LaunchError
 
 # In the order that the help lists them.
 _SUMMARIES = {
-    run: "Run a script, with an MPI rank for each replica.",
-    check: "Find misused collectives and shards, without running.",
-    compare: "Find the first line where N replicas differ from one.",
-    schedule: "Show the compiled steps and MPI calls.",
-    tiles: "Show memory per tile, and how shards are ordered.",
-    estimate: "Predict time, traffic and memory at any replica count.",
-    plan: "Rank the plans that fit a cluster, or a script's settings.",
-    report: "Put the findings, schedule, memory and estimate on a web page.",
-    calibrate: "Measure this machine, for estimates.",
-    groups: "Draw a grouping of replicas.",
+    "run": "Run a script, with an MPI rank for each replica.",
+    "check": "Find misused collectives and shards, without running.",
+    "compare": "Find the first line where N replicas differ from one.",
+    "schedule": "Show the compiled steps and MPI calls.",
+    "tiles": "Show memory per tile, and how shards are ordered.",
+    "estimate": "Predict time, traffic and memory at any replica count.",
+    "plan": "Rank the plans that fit a cluster, or a script's settings.",
+    "report": "Put the findings, schedule, memory and estimate on a web page.",
+    "calibrate": "Measure this machine, for estimates.",
+    "groups": "Draw a grouping of replicas.",
 }
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
+        return list(_SUMMARIES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name.endswith(".py"):
             ctx.fail(f"A command goes before the script: replicasim run {shlex.quote(cmd_name)}")
+        # Each rank of `run` comes through here, and needs no other command. For a misspelt name,
+        # Click looks for a similar one among those added.
+        for name in [cmd_name] if cmd_name in _SUMMARIES else _SUMMARIES:
+            self.add_command(command := getattr(import_module(f"{__name__}.{name}"), name))
+            command.short_help = _SUMMARIES[name]
         return super().get_command(ctx, cmd_name)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -54,7 +50,7 @@ class _Commands(click.Group):
                 ctx.exit(super().invoke(ctx) or 0)
             except LaunchError as error:
                 # `run` ends as Python does when the script's own Session raises this.
-                kind = click.ClickException if ctx.invoked_subcommand == run.name else BadInput
+                kind = click.ClickException if ctx.invoked_subcommand == "run" else BadInput
                 raise kind(str(error)) from None
 
 
@@ -73,11 +69,6 @@ def cli() -> None:
 
     Options go before the script; what follows it goes to the script. Each command has --help.
     """
-
-
-for command, summary in _SUMMARIES.items():
-    command.short_help = summary
-    cli.add_command(command)
 
 
 def main() -> None:

@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import click
 
 from replicasim._cli import torchrun
-from replicasim._cli.check import FaultWarnings
 from replicasim._cli.flags import compile_flags, replicas_flag, take_overrides
 from replicasim._cli.profiling import Profiler, profiling_flags
 from replicasim._cli.script import (
@@ -83,15 +82,18 @@ def run(
 
     sys.excepthook = show_users_traceback
     # Never left, since the script's threads and exit handlers may open sessions after it returns.
-    script_context.enter(
-        **script.settings(),
-        on_session=[lambda ir, _: script.hint_at_ignored_flags(ir), FaultWarnings()],
-    )
+    script_context.enter(**script.settings())
     if job and isinstance(sys.stdout, io.TextIOWrapper):
         # A launcher gives the script a pipe, not a terminal.
         sys.stdout.reconfigure(line_buffering=True)
 
     def run_script() -> int:
+        # The ranks that only serve the host need neither the compiler nor the checks.
+        from replicasim._cli.check import FaultWarnings
+
+        script_context.enter(
+            on_session=[lambda ir, _: script.hint_at_ignored_flags(ir), FaultWarnings()]
+        )
         script.hint_at_misplaced_flags()
         code = script.run()
         return code if profiler.finish() else code or BadInput.exit_code

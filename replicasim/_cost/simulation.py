@@ -20,8 +20,8 @@ from replicasim._cost.timeline.script import Catalogue, Script
 from replicasim._cost.timeline.tariff import Pricing, Tariff
 from replicasim._cost.timeline.tasks import write_out
 from replicasim._ir.grouping import Grouping
-from replicasim._passes.pipeline import collector_paused
 from replicasim._program.program import Program, Step, walk
+from replicasim._support.garbage import collector_paused
 
 # Whether the collectives of weights and gradients run beside compute, and those of activations.
 OVERLAPS = {

@@ -1,9 +1,6 @@
 """The passes, in order."""
 
-import gc
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,6 +18,7 @@ from replicasim._program.bundle import Bundle
 from replicasim._program.inlined import Inlined
 from replicasim._program.options import Options
 from replicasim._program.program import Program
+from replicasim._support.garbage import collector_paused
 
 # These see one role at a time, after pruning and before any collective moves.
 _SIMPLIFYING_PASSES = (remove_copies, fold_means)
@@ -67,15 +65,3 @@ def _simplified(written: Program) -> Program:
     for simplify in _SIMPLIFYING_PASSES:
         program = program.in_each_role(simplify)
     return program
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """For work that makes many lasting objects, which Python would scan again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

@@ -18,7 +18,8 @@ from replicasim._analysis.findings.sums import mixed_reductions, unsummed_partia
 from replicasim._analysis.forms import Forms
 from replicasim._ir.ir import Ir
 from replicasim._ir.streams import HostToDeviceStream
-from replicasim._passes.pipeline import Compiled, collector_paused
+from replicasim._passes.pipeline import Compiled
+from replicasim._support.garbage import collector_paused
 
 _SEARCHES = (
     reduced_pieces,

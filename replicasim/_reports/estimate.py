@@ -7,11 +7,12 @@ from replicasim._cost.work import workload
 from replicasim._ir.about import About
 from replicasim._passes.finish import finish
 from replicasim._passes.lower import lower
-from replicasim._passes.pipeline import Compiled, collector_paused
+from replicasim._passes.pipeline import Compiled
 from replicasim._program.program import Program
 from replicasim._reports import forecast
 from replicasim._reports.forecast import Forecast
 from replicasim._reports.schedule import Json, totals
+from replicasim._support.garbage import collector_paused
 from replicasim._support.words import counted
 
 _OF_ROLES = (

@@ -1,14 +1,18 @@
 """A program's steps and their totals, as plain data."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from replicasim._ir.grouping import Grouping
 from replicasim._passes.lower import lower
-from replicasim._passes.pipeline import Compiled
 from replicasim._program.program import Block, Branch, Program, RoleSteps, Step
 from replicasim._program.storage import View
 from replicasim._reports.explain import explain
+
+if TYPE_CHECKING:
+    from replicasim._passes.pipeline import Compiled
 
 Json = dict[str, Any]
 

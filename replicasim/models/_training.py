@@ -8,8 +8,8 @@ import numpy as np
 import replicasim as rs
 from replicasim import Tensor, ops
 from replicasim._ir.variables import Variable
-from replicasim._passes.pipeline import collector_paused
 from replicasim._support.arrays import Array
+from replicasim._support.garbage import collector_paused
 from replicasim.models._about import about_training
 from replicasim.models._blocks import KINDS, Block
 from replicasim.models._errors import ModelError

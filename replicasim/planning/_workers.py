@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import joblib
 
-from replicasim._passes.pipeline import collector_paused
+from replicasim._support.garbage import collector_paused
 from replicasim.models._errors import ModelError, check_counts
 
 T = TypeVar("T")

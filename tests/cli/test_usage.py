@@ -23,7 +23,7 @@ def model(folder, replicas="2"):
 
 def test_alone_it_lists_every_command_uncut_with_run_first():
     listed = cli().stderr.partition("Commands:\n")[2].splitlines()
-    assert [line.split()[0] for line in listed] == list(commands.commands)
+    assert [line.split()[0] for line in listed] == commands.list_commands(None)
     assert listed[0].split()[0] == "run"
     assert not [line for line in listed if line.endswith("...")]
 

@@ -20,7 +20,6 @@ from replicasim._compare.capture import (
 from replicasim._compare.sessions.dataflow import Dataflow, Kept, roundoff_of
 from replicasim._compare.sessions.instrument import Tapped, is_float
 from replicasim._compare.sessions.journal import Command, Journal
-from replicasim._passes.pipeline import collector_paused
 from replicasim._program.program import Program, VariableSlot, groupings_in, walk
 from replicasim._runtime.control.controller import Controller, Loaded
 from replicasim._runtime.execute.report import failure_in
@@ -29,6 +28,7 @@ from replicasim._runtime.host.streams import HostStaging, HostStreams
 from replicasim._runtime.launch import limits
 from replicasim._runtime.launch.start import controller_for
 from replicasim._support.arrays import Array, as_float64
+from replicasim._support.garbage import collector_paused
 from replicasim._support.words import byte_size
 from replicasim.dtypes import dtype, uint32
 

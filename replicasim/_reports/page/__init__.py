@@ -7,7 +7,6 @@ from replicasim._cost.machine import Machine
 from replicasim._ir.about import About
 from replicasim._ir.tensor import Tensor
 from replicasim._passes.lower import lower
-from replicasim._passes.pipeline import collector_paused
 from replicasim._reports import estimate_text
 from replicasim._reports.compilation import Compilation
 from replicasim._reports.estimate import assumptions
@@ -18,6 +17,7 @@ from replicasim._reports.page.steps import packed_schedules
 from replicasim._reports.page.tracks import PAGE_SPANS, timeline
 from replicasim._reports.schedule import totals
 from replicasim._reports.tiles import NOT_COUNTED, TileReport
+from replicasim._support.garbage import collector_paused
 
 # In the order that they run: each may use those before it.
 _SCRIPTS = (

@@ -4,16 +4,16 @@ import pickle
 import sys
 from collections.abc import Callable
 from functools import cache
-from importlib import machinery, metadata
+from importlib import machinery
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
 import cloudpickle
 
-from replicasim._passes.pipeline import collector_paused
 from replicasim._program.program import Program, walk
 from replicasim._runtime.execute.report import describe
+from replicasim._support.garbage import collector_paused
 from replicasim._support.source import is_installed
 from replicasim.errors import ProgramError
 
@@ -107,5 +107,8 @@ def _outside_imports() -> _Outside:
 @cache
 def _installed_files(folder: Path) -> frozenset[str]:
     """What an installer put in the folder. A project's own egg-info has no such record."""
+    # Slow to import, and only the host asks.
+    from importlib import metadata
+
     records = (found.read_text("RECORD") for found in metadata.distributions(path=[str(folder)]))
     return frozenset(line.split(",")[0] for text in records for line in (text or "").splitlines())

@@ -1,18 +1,22 @@
 """Timeouts. Collectives block, so separate threads report which step each rank is in."""
 
+from __future__ import annotations
+
 import math
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from replicasim._runtime.control.channel import Channel
-from replicasim._runtime.control.controller import PendingCommand
 from replicasim._runtime.control.worker import Worker
 from replicasim._runtime.execute.report import describe
 from replicasim._support.words import replica_list
+
+if TYPE_CHECKING:
+    from replicasim._runtime.control.controller import PendingCommand
 
 TICK_SECONDS = 0.2
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-from replicasim._passes.pipeline import collector_paused
 from replicasim._program.program import Program
 from replicasim._runtime.control.channel import OBJECT, OUTPUTS, OUTPUTS_AND_REPORT, RUN, Channel
 from replicasim._runtime.execute.replica import BoundReplica, GroupKey
+from replicasim._support.garbage import collector_paused
 
 Groups = dict[GroupKey, Any]
 

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -134,21 +133,4 @@ def _forget_pools() -> None:
         _pools.pop().disconnect()
 
 
-def _count_ranks() -> None:
-    """Ask MPI for the rank count, which a script may need before its first session."""
-    try:
-        launcher.join_job()
-    except LaunchError as error:
-        # One rank reports, and the others must not end the job first.
-        sys.exit(f"replicasim: {error}" if environment.first_on_machine() else 0)
-
-
 os.register_at_fork(after_in_child=_forget_pools)
-
-if environment.placement() and not environment.launched():
-    _count_ranks()
-
-if _place := environment.launched():
-    script_context.enter(instance=_place, replicas=_place.size)
-    # From the import on, since a rank that fails before its first session would hang the others.
-    abort.abort_on_exceptions()
