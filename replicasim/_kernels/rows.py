@@ -35,6 +35,18 @@ def bind_row_sums(out: Array, x: Array) -> Call:
     return bind_product(out, x, np.ones(x.shape[1], x.dtype))
 
 
+def bind_sum(out: Array, x: Array, axes: tuple[int, ...]) -> Call:
+    """A call that sums `x` over rising `axes` into `out`, which may keep them one long.
+
+    `ops.sum` and the gradient of a broadcast share it, so that they agree bit for bit.
+    """
+    leading = axes == tuple(range(len(axes))) and 1 < out.size < x.size
+    if leading and x.dtype.kind == "f" and x.flags.c_contiguous and out.flags.c_contiguous:
+        # A bias's gradient. BLAS sums down the rows about twice as fast.
+        return bind_row_sums(out.reshape(-1), x.reshape(-1, out.size).T)
+    return partial(np.add.reduce, x, axes, out.dtype, out, out.ndim == x.ndim)
+
+
 def bind_row_maxima(replica: Replica, out: Array, x: Array) -> Iterator[Call]:
     """Calls that put the maximum of each row of a dense matrix, or its NaN, in the vector `out`."""
     # Over short rows, `argmax` is up to three times as fast as `max`.

@@ -16,7 +16,7 @@ from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.terms import Numbers, Term, linear_in
 from replicasim._kernels.blocked import BLOCK
-from replicasim._kernels.rows import bind_row_sums
+from replicasim._kernels.rows import bind_sum
 from replicasim._support.arrays import Array, Call, Shape
 from replicasim.errors import ProgramError
 
@@ -122,12 +122,7 @@ class SumTo(Op):
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
         kept = out[(None,) * (x.ndim - out.ndim) + (...,)]
         axes = tuple(axis for axis in range(x.ndim) if kept.shape[axis] != x.shape[axis])
-        leading = axes == tuple(range(len(axes))) and 1 < out.size < x.size
-        if leading and x.dtype.kind == "f" and x.flags.c_contiguous and out.flags.c_contiguous:
-            # A bias's gradient. BLAS sums down the rows about twice as fast.
-            yield bind_row_sums(out.reshape(-1), x.reshape(-1, out.size).T)
-        else:
-            yield partial(np.add.reduce, x, axes, out.dtype, kept, True)
+        yield bind_sum(kept, x, axes)
 
     def cost(self, out: TensorSpec, x: TensorSpec) -> Cost:
         return cost.reduction(out, x, along_rows=out.shape[-1:] != x.shape[-1:])

@@ -19,6 +19,7 @@ from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.terms import Numbers, Term, linear_in
 from replicasim._kernels.blocked import into
+from replicasim._kernels.rows import bind_sum
 from replicasim._support.arrays import Array, Call, Shape
 from replicasim.errors import ProgramError
 from replicasim.ops._axes import checked_axis
@@ -79,7 +80,7 @@ class AxisReduction(Op):
 
 class Sum(AxisReduction):
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
-        yield self.bind_reduce(np.add, out, x)
+        yield bind_sum(out, x, self.axes)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return broadcast_to(reshaped(g, self.kept(x.shape)), x.shape)
