@@ -86,8 +86,8 @@ class Session:
         self.__streams = HostStreams(ir, compiled.program)
         self.__variables = HostVariables(ir, compiled.program)
         self.__attachment: Attachment | None = None
-        # For each open `with`, whether it was the one that attached.
-        self.__entries: list[bool] = []
+        # For each open `with`, whether the session was attached before it. Programs pop it.
+        self._was_attached_stack: list[bool] = []
         if getattr(device_desc, "isAttached", False):
             self.__attach()
 
@@ -103,10 +103,10 @@ class Session:
 
     def __enter__(self) -> Self:
         with self.__turn():
-            attaches = self.__attachment is None
-            if attaches:
+            was_attached = self.__attachment is not None
+            if not was_attached:
                 self.__attach()
-            self.__entries.append(attaches)
+            self._was_attached_stack.append(was_attached)
         return self
 
     def __exit__(
@@ -116,9 +116,8 @@ class Session:
         traceback: TracebackType | None,
     ) -> None:
         with self.__turn():
-            if not self.__entries.pop():
+            if self._was_attached_stack.pop() or not (attachment := self.__attachment):
                 return
-            attachment = self.__attached()
             try:
                 if (
                     exc_type is None
@@ -127,8 +126,14 @@ class Session:
                 ):
                     self.weights_to_host()
             finally:
-                self.__attachment = None
-                attachment.close(exc_value)
+                self._detach_from_replicas(exc_value)
+
+    def _detach_from_replicas(self, cause: BaseException | None = None) -> None:
+        """Free the replicas without fetching the weights."""
+        with self.__turn():
+            attachment, self.__attachment = self.__attachment, None
+            if attachment:
+                attachment.close(cause)
 
     def __turn(self) -> AbstractContextManager[object]:
         # `lock_of(self)` would fail for a subclass that is unhashable.
@@ -139,8 +144,7 @@ class Session:
         try:
             self.weights_from_host()
         except BaseException as error:
-            attachment, self.__attachment = self.__attachment, None
-            attachment.close(error)
+            self._detach_from_replicas(error)
             raise
 
     def __attached(self) -> Attachment:

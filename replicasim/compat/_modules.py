@@ -12,7 +12,7 @@ from types import ModuleType
 
 import replicasim
 from replicasim import ops, transforms
-from replicasim.compat import _addons, _missing, _paths, _popart, _popdist
+from replicasim.compat import _addons, _missing, _paths, _patterns, _popart, _popdist
 
 _PACKAGES = {"popxl": replicasim, "popart": _popart, "popdist": _popdist}
 # These have no alias, so that a PopXL program does not pay for importing them.
@@ -43,6 +43,8 @@ def register() -> None:
             parent, _, child = name.rpartition(".")
             sys.modules[name] = _empty_package(name)
             setattr(sys.modules[parent], child, sys.modules[name])
+    sys.modules["popart._internal.ir.patterns"] = _patterns
+    vars(sys.modules["popart._internal.ir"])["patterns"] = _patterns
     if _REFUSER not in sys.meta_path:
         sys.meta_path[:0] = _REFUSER, _addons.FINDER
     # A child that multiprocessing spawns gets our path, but not our modules. The first entry is

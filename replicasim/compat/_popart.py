@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any, Self
 
+import replicasim
 from replicasim import errors
 from replicasim._ir import locations
 from replicasim.compat import _missing, _nested_options
@@ -50,6 +51,10 @@ AnchorReturnType = _missing.unusable_class("AnchorReturnType")
 DataFlow = _missing.unusable_class("DataFlow")
 PyStepIO = _missing.unusable_class("PyStepIO")
 PyStepIOCallback = _missing.unusable_class("PyStepIOCallback")
+
+
+def versionString() -> str:
+    return f"replicasim {replicasim.__version__}"
 
 
 class _Logger(logging.Logger):

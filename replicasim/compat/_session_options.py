@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 from replicasim._ir.ir import Ir
 from replicasim.compat import _missing, _popart
+from replicasim.compat._bindings import PopartGraph
 from replicasim.compat._nested_options import ACTING, Group, acting_group
 
 # The options that change what a program does, and their names in `Ir._settings`.
@@ -77,10 +78,19 @@ class SessionOptions:
 
 class PopartIr:
     def __init__(self, ir: Ir) -> None:
-        self._options = SessionOptions(ir)
+        self._ir, self._options = ir, SessionOptions(ir)
 
     def getSessionOptions(self) -> SessionOptions:
         return self._options
+
+    def getAllGraphs(self) -> list[PopartGraph]:
+        return [PopartGraph(graph) for graph in self._ir._graphs.values()]
+
+    def setPatterns(self, patterns: object) -> None:
+        """Does nothing. No op here needs a rewrite before it can run."""
+
+    def applyPreAliasPatterns(self, graph: PopartGraph) -> None:
+        """Does nothing, as `setPatterns`."""
 
     def logIr(self) -> None:
         """Does nothing. `Ir.dot_checkpoint` writes the graphs."""

@@ -136,10 +136,10 @@ def test_a_session_on_an_attached_device_starts_attached(popart):
         (lambda: sys.modules["popart"], "Builder"),
         (lambda: sys.modules["popdist"], "checkNumIpusPerReplica"),
         (lambda: importlib.import_module("popart._internal.ir"), "Op"),
-        (lambda: rs.Ir().main_graph, "_pb_graph"),
+        (lambda: rs.Ir().main_graph._pb_graph, "getOps"),
         (lambda: small_ir().main_graph.variables[0], "_pb_tensor"),
-        (lambda: rs.Session(small_ir()), "_pb_session"),
-        (lambda: rs.Ir()._pb_ir, "getAllGraphs"),
+        (lambda: rs.Session(small_ir())._pb_session, "getCycleCount"),
+        (lambda: rs.Ir()._pb_ir, "getTensor"),
         (lambda: rs.Ir()._pb_ir.getSessionOptions(), "autoRecomputation"),
     ],
 )

@@ -12,7 +12,7 @@ from replicasim import dtypes, ops
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
 from replicasim._ir.logical_work import KernelKind, LogicalWork
-from replicasim._ir.node import apply, check_tensors
+from replicasim._ir.node import apply, check_tensors, op_error
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
@@ -110,3 +110,21 @@ def rotary_tables(
         raise ValueError(f"dim {dim} needs {dim // 2} frequencies, not the shape {rates.shape}.")
     angles = ops.cast(positions, dtypes.float32)[..., None] * constant(rates)
     return ops.cos(angles), ops.sin(angles)
+
+
+def rotate_heads(
+    t: Tensor, sin: Tensor, cos: Tensor, rotary_dim: int | None, *, interleaved: bool
+) -> Tensor:
+    """`rotary_embedding` of `(batch, seq, heads, d)`, by tables that get no gradient."""
+    check_tensors(t=t, sin=sin, cos=cos)
+    if t.rank != 4 or not {sin.rank, cos.rank} <= {2, 3}:
+        raise AssertionError(
+            "t must be (batch, seq, heads, d), and the tables (seq, n) or (batch, seq, n), "
+            f"not {t.shape}, {sin.shape} and {cos.shape}."
+        )
+    features = rotary_dim or t.shape[-1]
+    if features != 2 * sin.shape[-1]:
+        cause = f"rotary_dim must be even, with an angle for each pair, but is {features}."
+        raise op_error("rotary_pos_embed", cause, [t, sin, cos])
+    cos, sin = (x.detach_().reshape_((*x.shape[:-1], 1, x.shape[-1])) for x in (cos, sin))
+    return rotary_embedding(t, cos, sin, interleaved=interleaved)
