@@ -54,6 +54,8 @@ class Layouts:
                 self._create(view.buffer, preferred.get(view.buffer))
             arrives = not step.inputs or step.op.remote_buffer or step.op.joins_shards
             for view in step.outputs:
+                if view.is_whole and (own := step.op.result_layout(view.spec, self.target)):
+                    self._create(view.buffer, own)
                 if not self._has(view.buffer) and (followed := _followed_inputs(step, view)):
                     self._origins[view.buffer] = step.op, followed
                 self._create(view.buffer, preferred.get(view.buffer) if arrives else None)

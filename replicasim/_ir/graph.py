@@ -132,6 +132,7 @@ class Graph(Handle):
             raise ValueError(f"{self} has no hook with the handle {handle}.")
 
     def _append(self, node: Node) -> None:
+        node.number = next(self._ir._node_numbers)
         self._nodes.append(node)
         for graph in dict.fromkeys(node.op.graphs):
             graph._callers.append((self, node))

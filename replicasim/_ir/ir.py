@@ -51,6 +51,7 @@ class Ir(Handle):
         self._remote_buffers: list[RemoteBuffer] = []
         self._name_clashes = itertools.count()
         self._subgraph_numbers = itertools.count()
+        self._node_numbers = itertools.count()
         self._settings = Settings()
         self._about = About()
         self._num_host_transfers = 1

@@ -30,6 +30,8 @@ class Node:
     source: Source
     placement: Placement
     execution: ExecutionContext
+    # Its place among all the nodes of the Ir, in the order added.
+    number: int = 0
 
     @property
     def modifies(self) -> bool:

@@ -328,6 +328,10 @@ class Op:
         """The mapping that it asks for on one input, starting from `tile`, if it prefers one."""
         return None
 
+    def result_layout(self, spec: TensorSpec, target: Target) -> TileMapping | None:
+        """The mapping that its result must have, whatever the inputs' are, if it sets one."""
+        return None
+
     def grad(self, *operands: Any, **_: Any) -> Tensor | Sequence[Tensor | None] | None:
         """Add ops that give the inputs' gradients; None for an input that gets none.
 

@@ -11,7 +11,7 @@ To put successive small tensors on successive tiles, add each mapping's `tiles_u
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import product
-from math import prod
+from math import lcm, prod
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -31,9 +31,11 @@ _SIDE_MULTIPLE = 8
 _SIDE_MARGIN = 4
 
 
-def linear(shape: Shape, itemsize: int, target: Target, first_tile: int = 0) -> TileMapping:
-    """Equal runs of consecutive elements, in whole 8-byte grains."""
-    cover = _linear(prod(shape), itemsize, target.tiles)
+def linear(
+    shape: Shape, itemsize: int, target: Target, first_tile: int = 0, *, multiple: int = 1
+) -> TileMapping:
+    """Equal runs of consecutive elements, in whole 8-byte grains and multiples of `multiple`."""
+    cover = _linear(prod(shape), itemsize, target.tiles, multiple)
     return TileMapping(tuple(shape), cover, first_tile % target.tiles)
 
 
@@ -69,9 +71,10 @@ def from_intervals(intervals: Sequence[Sequence[range]]) -> TileMapping:
 
 
 @lru_cache(maxsize=4096)
-def _linear(size: int, itemsize: int, tiles: int) -> Cover:
+def _linear(size: int, itemsize: int, tiles: int, multiple: int = 1) -> Cover:
     run = max(_ceil_div(size, tiles), _ceil_div(FLOOR_BYTES, itemsize))
-    return _grid((size,), (_whole_grains(run, itemsize),), tiles)
+    grain = lcm(_whole_grains(1, itemsize), multiple)
+    return _grid((size,), (_round_up(run, grain),), tiles)
 
 
 @lru_cache(maxsize=4096)

@@ -9,6 +9,7 @@ from replicasim.models._needed import needed
 from replicasim.models._plan import Mesh
 from replicasim.models._transformer import in_dtype, integers
 from replicasim.ops import collectives, var_updates
+from replicasim.ops._nn import split_classes
 
 
 def cross_entropy(
@@ -30,7 +31,7 @@ def cross_entropy(
         x += ops.where(is_token, rs.constant(0.0), rs.constant(-np.inf))
     x += -collectives.replicated_all_reduce(ops.max(x, axis=1, keepdims=True), "max", group)
 
-    places = _places(column, width)
+    places = split_classes.places(column, width)
     own = ops.gather(x.flatten_(), places, zero_OOR=True)
     picked = collectives.replicated_all_reduce(own, "add", group)
 
@@ -46,39 +47,18 @@ def cross_entropy(
     return ops.sum(ops.log(total) - picked), in_dtype(gradient, logits.dtype)
 
 
-def _places(column: Tensor, width: int) -> Tensor:
-    """Where each target's logit lies among the flat logits, or -1 if another member has it."""
-    is_own = ops.logical_and(ops.greater(column, integers(-1)), ops.less(column, integers(width)))
-    starts = rs.constant(np.arange(column.nelms) * width, rs.int64)
-    return ops.where(is_own, starts + ops.cast(column, rs.int64), rs.constant(-1, rs.int64))
-
-
 def _fused(
     logits: Tensor, column: Tensor, tokens: Tensor, scale: float, group: rs.ReplicaGrouping
 ) -> tuple[Tensor, Tensor]:
     """The same in two passes over the logits. Columns from `tokens` on are padding."""
-    own = ops.gather(logits.flatten_(), _places(column, logits.shape[1]), zero_OOR=True)
-    picked = collectives.replicated_all_reduce(in_dtype(own, rs.float32), "add", group)
-    part = row_log_sum_exp(logits, tokens)
-    largest = collectives.replicated_all_reduce(part, "max", group)
-    total = collectives.replicated_all_reduce(ops.exp(part - largest), "add", group)
-    whole = largest + ops.log(total)
+    whole, picked = split_classes.log_sum_exp_and_picked(logits, column, tokens, group)
     return ops.sum(whole - picked), cross_entropy_grad(logits, whole, column, tokens, scale=scale)
-
-
-def _without_padding(logits: Array, tokens: Array) -> Array:
-    return np.where(np.arange(logits.shape[1]) < tokens, logits.astype(np.float32), -np.inf)
-
-
-@ops.custom_op(shape_rule=lambda x, _: rs.TensorSpec(x.shape[:1], rs.float32), deterministic=True)
-def row_log_sum_exp(logits: Array, tokens: Array) -> Array:
-    return np.asarray(np.logaddexp.reduce(_without_padding(logits, tokens), 1, float), np.float32)
 
 
 @ops.custom_op(deterministic=True)
 def cross_entropy_grad(
     logits: Array, log_sum_exp: Array, column: Array, tokens: Array, *, scale: float
 ) -> Array:
-    gradient: Array = np.exp(_without_padding(logits, tokens) - log_sum_exp[:, None])
+    gradient: Array = np.exp(split_classes.without_padding(logits, tokens) - log_sum_exp[:, None])
     gradient -= np.arange(logits.shape[1]) == column[:, None]
     return (gradient * scale).astype(logits.dtype)
