@@ -11,13 +11,14 @@ import click
 from benchmarks import accuracy
 from benchmarks.processes import BenchmarkError
 from benchmarks.results import machine, print_table
-from benchmarks.sections import collectives, compiling, memory, reorder, scale, training
+from benchmarks.sections import collectives, compiling, memory, reorder, scale, torchrun, training
 from benchmarks.settings import PEERS, Settings
 
 SECTIONS = {
     "deep": partial(training.measure, "deep"),
     "wide": partial(training.measure, "wide"),
     "transformer": partial(training.measure, "transformer"),
+    "torchrun": torchrun.measure,
     "collectives": collectives.measure,
     "reorder": reorder.measure,
     "memory": memory.measure,

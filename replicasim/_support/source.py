@@ -58,6 +58,12 @@ def is_installed(file: str) -> bool:
     return file.startswith(_INSTALLED)
 
 
+@cache
+def is_own(file: str) -> bool:
+    """Whether the user wrote it. Generated and frozen code has a name such as "<string>"."""
+    return not (is_installed(file) or file.startswith("<"))
+
+
 def user_line(or_models: bool = False) -> Source:
     """The innermost line on the call stack that is the user's, or the built-in transformer's."""
     frame: FrameType = sys._getframe(1)
@@ -72,9 +78,7 @@ def own_line() -> Source:
     """The innermost line on the call stack that is in no installed library, such as PyTorch."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        file = frame.f_code.co_filename
-        # Generated and frozen code has a name such as "<string>".
-        if not (is_installed(file) or file.startswith("<")):
+        if is_own(file := frame.f_code.co_filename):
             return Source(file, frame.f_lineno)
         frame = frame.f_back
     return user_line()

@@ -10,11 +10,16 @@ from pathlib import Path
 from replicasim._support.source import is_installed
 
 _POPXL = ("replicasim", "popxl", "popxl_addons", "popart", "popdist")
-_DISTRIBUTED = ("torch.distributed.", "torch.nn.parallel.")
+# What distributes a PyTorch script, or ties it to GPUs.
+_DISTRIBUTED = (
+    *("torch.distributed.", "torch.nn.parallel.", "torch.cuda.", "torch.accelerator."),
+    *("accelerate.", "transformers.Trainer.", "transformers.Seq2SeqTrainer.", "trl."),
+    *("lightning.", "pytorch_lightning."),
+)
 
 
 def is_torch_script(path: str, source: bytes) -> bool:
-    """Whether the script, with the user's modules that it imports, uses `torch.distributed`.
+    """Whether the script, with the user's modules that it imports, is for several GPUs.
 
     One that imports PopXL or replicasim anywhere is a PopXL script, whatever else it uses.
     """
@@ -52,8 +57,8 @@ def _names_in(source: bytes) -> Iterator[tuple[int, str]]:
                 yield from ((0, alias.name) for alias in names)
             case ast.ImportFrom(module=module, names=names, level=level):
                 yield from ((level, f"{module or ''}.{alias.name}".lstrip(".")) for alias in names)
-            case ast.Attribute(value=ast.Name(id="torch"), attr="distributed"):
-                yield 0, "torch.distributed"
+            case ast.Attribute(value=ast.Name(id="torch" | "transformers" as package), attr=name):
+                yield 0, f"{package}.{name}"
 
 
 def _files_of(name: str, folders: Sequence[Path]) -> Iterator[Path]:

@@ -72,10 +72,10 @@ class ProcessGroup(private.ProcessGroup):
         return self._issue("reduce", data, [*mpi, reducer.native, root], finish, tensors, how)
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        # The input is copied because it may be a part of the output, which MPI forbids.
-        whole, part = Buffer(outputs[0]), Buffer([inputs[0].clone()])
+        whole, part = Buffer(outputs[0]), Buffer(inputs)
         counts = self._counts("all_gather", whole, part)
-        mpi = ["Iallgatherv", part.bytes, whole.in_parts(counts)]
+        # The input is copied because it may be a part of the output, which MPI forbids.
+        mpi = ["Iallgatherv", part.bytes.copy(), whole.in_parts(counts)]
         # Parts may differ in size, and then only the outputs can be compared.
         shown = part if len(set(counts)) == 1 else whole
         return self._issue("all_gather", shown, mpi, whole.store, outputs[0])
@@ -106,9 +106,9 @@ class ProcessGroup(private.ProcessGroup):
         return Work.of_all(map(partial(self.reduce_scatter_single, opts=opts), outputs, inputs))
 
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
-        part, root = Buffer([inputs[0].clone()]), opts.rootRank
+        part, root = Buffer(inputs), opts.rootRank
         whole = self._on_root("gather", root, outputs, part)
-        mpi = ["Igather", part.bytes, whole.bytes if whole else None, root]
+        mpi = ["Igather", part.bytes.copy(), whole.bytes if whole else None, root]
         finish, how = whole.store if whole else None, f"to rank {self._members[root]}"
         return self._issue("gather", part, mpi, finish, outputs[0] if whole else [], how)
 

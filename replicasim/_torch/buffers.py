@@ -1,6 +1,8 @@
 """Tensors as the buffers of MPI calls."""
 
 from collections.abc import Sequence
+from functools import cache, lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from torch.distributed import ReduceOp
 from replicasim._ir.replica import Mpi
 from replicasim._support.arrays import Array
 from replicasim._torch import private
-from replicasim.ops.collectives._reduction import Reduction, wire_for
+from replicasim.ops.collectives._reduction import Reduction, Wire, wire_for
 
 _REDUCTIONS = {
     "sum": Reduction.ADD,
@@ -31,33 +33,38 @@ class Buffer:
         self.tensors = [_checked(tensor) for tensor in tensors]
         self.counts = [tensor.numel() for tensor in self.tensors]
         first, *rest = self.tensors
+        self._specs = tuple((tensor.dtype, tensor.shape) for tensor in self.tensors)
         if any(tensor.dtype != first.dtype for tensor in rest):
             raise TypeError(f"The tensors of one call must have one dtype, not {self}.")
-        self._shared = not rest and first.is_contiguous() and dtype in (None, first.dtype)
-        flat = [tensor.reshape(-1) for tensor in self.tensors]
-        self.flat = flat[0] if self._shared else torch.cat(flat).to(dtype or first.dtype)
+        dtype = dtype or first.dtype
+        self._shared = not (rest or first.is_conj()) and first.is_contiguous()
+        self._shared &= dtype == first.dtype
+        # It is contiguous, but flat only if it is a copy.
+        self.flat = first
+        if not self._shared:
+            self.flat = torch.cat([t.detach().reshape(-1) for t in self.tensors]).to(dtype)
 
     def __str__(self) -> str:
-        specs = [f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in self.tensors]
-        alike = len(specs) > 1 and len(set(specs)) == 1
-        return f"{len(specs)} x {specs[0]}" if alike else ", ".join(specs)
+        return _described(self._specs)[0]
 
     @property
     def form(self) -> tuple[object, ...]:
         """Its dtype and shapes. Axes of length 1 do not count, since they move no element."""
-        shapes = (tuple(n for n in tensor.shape if n != 1) for tensor in self.tensors)
-        return str(self.tensors[0].dtype), *shapes
+        return _described(self._specs)[1]
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors)
+        return sum(self.counts) * int(self.tensors[0].element_size())
 
     @property
     def bytes(self) -> Array:
         if not self.flat.numel():
             return np.empty(0, np.uint8)
+        if not (address := self.flat.data_ptr()):
+            raise ValueError(f"A collective was given {self}, whose memory has been freed.")
         # `Tensor.numpy` would forbid resizing the storage for good, and FSDP frees memory that way.
-        return np.from_dlpack(self.flat.as_strided([self.flat.numel()], [1]).view(torch.uint8))
+        view = {"data": (address, False), "shape": (self.flat.nbytes,), "typestr": "|u1"}
+        return np.asarray(SimpleNamespace(__array_interface__=view, owner=self.flat))
 
     def in_parts(self, counts: Sequence[int]) -> list[object]:
         """As the argument of an MPI call that takes so many elements for each member."""
@@ -78,15 +85,14 @@ class Reducer:
     def __init__(self, op: Any, dtype: Any, members: int) -> None:
         self.name = (op.op if type(op) is ReduceOp else op).name.lower()
         self._op, self._members = op, members
+        self._wire: Wire | None
         if self.name in _BITWISE and not dtype.is_floating_point:
             self._wire, self.native, self.dtype = None, _BITWISE[self.name], dtype
             return
         if self.name not in _REDUCTIONS or (dtype.is_complex and self.name not in ("sum", "avg")):
             raise ValueError(f"replicasim cannot reduce {dtype} with ReduceOp.{self.name.upper()}.")
-        wide = torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
-        held = np.dtype(str(wide).removeprefix("torch."))
-        self._wire = wire_for(_REDUCTIONS[self.name], held, False)
-        self.native, self.dtype = self._wire.native, getattr(torch, self._wire.dtype.name)
+        self._wire, self.dtype = _wire(self.name, dtype)
+        self.native = self._wire.native
 
     @property
     def in_bytes(self) -> bool:
@@ -108,13 +114,30 @@ class Reducer:
         return self.carrier(buffer)
 
     def decode(self, buffer: Buffer) -> None:
-        if self._wire:
+        if self._wire and (self._wire.needs_encoding or self.name == "avg"):
             values = buffer.bytes.view(self._wire.dtype)
             for call in self._wire.restore(values):
                 call()
             if self.name == "avg":
                 np.divide(values, self._members, out=values, casting="unsafe")
         buffer.store()
+
+
+@cache
+def _wire(reduction: str, dtype: Any) -> tuple[Wire, Any]:
+    """How such tensors travel, and as which of PyTorch's dtypes."""
+    wide = torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+    wire = wire_for(_REDUCTIONS[reduction], np.dtype(str(wide).removeprefix("torch.")), False)
+    return wire, getattr(torch, wire.dtype.name)
+
+
+@lru_cache(4096)
+def _described(specs: tuple[tuple[Any, tuple[int, ...]], ...]) -> tuple[str, tuple[object, ...]]:
+    """Tensors of these dtypes and shapes in words, and their form."""
+    words = [f"{str(dtype).removeprefix('torch.')}{list(shape)}" for dtype, shape in specs]
+    alike = len(words) > 1 and len(set(words)) == 1
+    form = str(specs[0][0]), *(tuple(n for n in shape if n != 1) for _, shape in specs)
+    return f"{len(words)} x {words[0]}" if alike else ", ".join(words), form
 
 
 def _checked(tensor: Tensor) -> Tensor:
@@ -126,4 +149,4 @@ def _checked(tensor: Tensor) -> Tensor:
             f"replicasim sends only dense tensors that hold data, not a {tensor.layout} tensor "
             f"on the device '{tensor.device}'."
         )
-    return tensor.detach()
+    return tensor

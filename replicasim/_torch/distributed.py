@@ -4,12 +4,18 @@ import inspect
 import sys
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any, NoReturn
+from types import SimpleNamespace
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from replicasim._runtime.comm.calls import Call
+from replicasim._support.source import own_line
+from replicasim._support.words import counted
 from replicasim._torch import private
 from replicasim._torch.backend import ProcessGroup
+from replicasim._torch.patching import returning
 from replicasim._torch.rank import Rank
 
 
@@ -17,14 +23,33 @@ def install(rank: Rank) -> None:
     """From now on, every process group is ours, whichever backend the script names."""
     private.replace_backends(partial(ProcessGroup, rank))
     private.replace_init(partial(_without_rendezvous, rank.peers.rank, rank.peers.size))
-    torch.multiprocessing.spawn = _refuse_spawn
+    spawn = partial(_spawn, rank)
+    for module in (torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]):
+        vars(module).update(spawn=spawn, start_processes=spawn)
 
 
-def _refuse_spawn(*_: Any, **__: Any) -> NoReturn:
-    raise RuntimeError(
-        "replicasim starts the ranks, as torchrun does, so the script must not spawn its own. "
-        "Call the function directly, with RANK and WORLD_SIZE from the environment."
-    )
+def _spawn(
+    rank: Rank, fn: Any, args: Any = (), nprocs: int = 1, join: bool = True, *_: Any, **__: Any
+) -> Any:
+    """The ranks of this machine already run the script, so each is one of the processes."""
+    peers = rank.peers
+    here = next(ranks for ranks in peers.machines if peers.rank in ranks)
+    if nprocs != len(here):
+        raise RuntimeError(
+            f"The script spawns {counted(nprocs, 'worker')}, but this machine has "
+            f"{counted(len(here), 'rank')} to be them. Give replicasim -n {nprocs}."
+        )
+
+    def meet(kind: str) -> None:
+        peers.wait(peers.issue("spawn", Call(kind, here, own_line(), agreed=kind)))
+
+    # What the parent does before and after, such as handling files, must not overlap with them.
+    meet("spawn")
+    fn(here.index(peers.rank), *args)
+    meet("end of spawn")
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    return None if join else SimpleNamespace(join=returning(True))
 
 
 def _without_rendezvous(rank: int, size: int, init: Callable[..., None]) -> Callable[..., None]:

@@ -10,6 +10,8 @@ def torchrun_variables(rank: int, machines: Sequence[Sequence[int]]) -> dict[str
     size, local = sum(map(len, machines)), machines[machine]
     # Scripts read the address, but nothing listens there.
     defaults = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+    # Told of a GPU, transformers would download kernels for it.
+    defaults["USE_HUB_KERNELS"] = "0"
     if len(local) > 1:
         defaults["OMP_NUM_THREADS"] = "1"
     variables = {name: os.environ.get(name, value) for name, value in defaults.items()} | {

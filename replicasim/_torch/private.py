@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import wraps
 from typing import Any
@@ -17,6 +18,8 @@ _BACKEND = "replicasim"
 
 # What `with torch.device(...)` and `torch.set_default_device` enter.
 DeviceContext = _device.DeviceContext
+# What scripts call in `torch.cuda.memory` to record their allocations.
+MEMORY_HISTORY = ("_record_memory_history", "_dump_snapshot")
 
 
 class ProcessGroup(dist.ProcessGroup):
@@ -43,6 +46,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     _set_group_name, _set_group_desc = setGroupName, setGroupDesc
     group_name, group_desc = property(getGroupName), property(getGroupDesc)
+    _device_types = (torch.device("cpu"),)
 
     def _allgather_base(self, *arguments: Any) -> Any:
         return self.all_gather_single(*arguments)
@@ -107,9 +111,43 @@ def wrap_factories(more: Iterable[str], wrap: Callable[[Any], Any]) -> None:
     for name in {*names, *more} & vars(torch).keys():
         original = getattr(torch, name)
         setattr(torch, name, wrapped := wrap(original))
-        if builtin := _builtins._find_builtin(original):
-            # TorchScript too knows them by identity.
-            _builtins._register_builtin(wrapped, builtin)
+        script_like(wrapped, original)
+
+
+def script_like(wrapped: Any, original: Any) -> None:
+    """Have TorchScript, which knows functions by identity, take this one for the original."""
+    if builtin := _builtins._find_builtin(original):
+        _builtins._register_builtin(wrapped, builtin)
+
+
+def fit_fsdp_to_cpus() -> None:
+    """The first FSDP warns of weights on the CPU, and refuses to broadcast them."""
+    checks = vars(sys.modules["torch.distributed.fsdp._init_utils"])
+    for name in ("_warn_cpu_init", "_check_module_states_for_sync_module_states"):
+        checks[name] = lambda *_: None
+    # It would take the move for a copy, and free the original.
+    sys.modules["torch.distributed.fsdp._flat_param"].FlatParamHandle.to_cpu = nullcontext
+
+
+def fit_ddp_to_cpus() -> None:
+    """Without CUDA, DDP refuses `SyncBatchNorm` and the hooks that compress to bfloat16."""
+    ddp = torch.nn.parallel.DistributedDataParallel
+    check = ddp._check_comm_hook
+    ddp._passing_sync_batchnorm_handle = lambda *_: None
+    ddp._check_comm_hook = lambda self, hook: (
+        getattr(hook, "__name__", "").startswith("bf16_compress") or check(self, hook)
+    )
+
+
+def fit_flex_attention_to_cpus(module: Any) -> None:
+    """Only its compiled form lacks a backward pass on CPUs."""
+    module._validate_device = lambda *_: None
+    module._WARNINGS_SHOWN.add("flex_attention_performance")
+
+
+def check_batch_norm_input(layer: Any, x: Any) -> None:
+    layer._check_input_dim(x)
+    layer._check_non_zero_input_channels(x)
 
 
 def refuse_cuda(error: Callable[[], Exception]) -> None:

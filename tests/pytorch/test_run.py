@@ -30,13 +30,19 @@ def losses(result):
     return {row["name"]: row["losses"] for row in map(json.loads, result.stdout.splitlines())}
 
 
-def test_scripts_for_gpus_give_the_losses_of_torchrun_on_gloo():
+def test_scripts_for_gpus_give_the_losses_of_torchrun_on_gloo(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
     wanted = losses(execute(*torchrun, *address, SCRIPTS / "training.py", "cpu", *TOLERANCES))
-    result = cli("run", "-n", 2, "--verify", SCRIPTS / "training.py", "cuda", *TOLERANCES)
+    script = f"""
+        from runpy import run_path
+        run_path({str(SCRIPTS / "training.py")!r}, run_name="__main__")
+        run_path({str(SCRIPTS / "stand_ins.py")!r})
+    """
+    command = "run", "-n", 2, "--torch", "--verify", write_script(tmp_path, script)
+    result = cli(*command, "cuda", *TOLERANCES, cwd=tmp_path)
     found = losses(result)
     for name, tolerance in TOLERANCES.items():
         np.testing.assert_allclose(found[name], wanted[name], atol=tolerance, rtol=0, err_msg=name)
@@ -44,7 +50,7 @@ def test_scripts_for_gpus_give_the_losses_of_torchrun_on_gloo():
     assert "--verify compared" in result.stderr
 
 
-def test_every_call_and_stand_in_under_mpirun_with_a_trace_and_a_profile(tmp_path):
+def test_every_call_under_mpirun_with_a_trace_and_a_profile(tmp_path):
     trace, script = tmp_path / "trace.json", SCRIPTS / "calls.py"
     result = cli("run", "--trace", trace, "--profile", script, ranks=3)
     assert result.returncode == 0, result.stderr
@@ -56,20 +62,23 @@ def test_every_call_and_stand_in_under_mpirun_with_a_trace_and_a_profile(tmp_pat
     assert len({e["tid"] for e in events if e["name"] == "broadcast" and e["args"] == wanted}) == 3
 
 
-def test_ranks_that_disagree_end_the_job_with_each_ones_line(tmp_path):
+def test_spawned_ranks_that_disagree_end_the_job_with_each_ones_line(tmp_path):
     script = """
         import torch, torch.distributed as dist
-        dist.init_process_group()
-        if dist.get_rank() == 0:
-            dist.all_reduce(torch.ones(2, 3))
-        else:
-            dist.all_reduce(torch.ones(3, 2))
+        def main(rank, size, shape):
+            dist.init_process_group("nccl", rank=rank, world_size=size)
+            if rank == 0:
+                dist.all_reduce(torch.ones(2, 3))
+            else:
+                dist.all_reduce(torch.ones(shape))
+        for shape in ([2, 3], [3, 2]):
+            torch.multiprocessing.spawn(main, (2, shape), torch.cuda.device_count())
     """
     result = cli("run", "-n", 2, write_script(tmp_path, script))
     assert result.returncode == 1
     assert result.stderr.count("do not match") == 1
-    assert "rank 0: model.py:4: all_reduce of float32[2, 3] by sum" in result.stderr
-    assert "rank 1: model.py:6: all_reduce of float32[3, 2] by sum" in result.stderr
+    assert "rank 0: model.py:5: all_reduce of float32[2, 3] by sum" in result.stderr
+    assert "rank 1: model.py:7: all_reduce of float32[3, 2] by sum" in result.stderr
 
 
 def test_verify_finds_a_forward_pass_that_bypasses_ddp(tmp_path):

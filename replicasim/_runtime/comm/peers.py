@@ -23,9 +23,9 @@ from replicasim._support.words import replica_list
 
 # After waiting for so long, a rank tells the others, which may be waiting for it in turn.
 _STANDSTILL_SECONDS = 1.0
-# A rank that polls may be keeping the one that it waits for off the core. So it soon takes naps,
-# which stay short while data moves, because MPI moves it only when polled.
-_SPIN_SECONDS = 2e-4
+# Waking from a nap takes longer than a small call, so at first a rank only offers its core to the
+# others. Later naps stay short while data moves, because MPI moves it only when polled.
+_SPIN_SECONDS = 0.01
 _SHORTEST_NAP, _LONGEST_NAP = 1e-5, 5e-3
 
 
@@ -39,6 +39,7 @@ class Pending:
     finish: Callable[[], object] | None
     # The calls that the members have announced so far.
     announced: dict[int, Call] = field(default_factory=dict)
+    is_matched: bool = False
     request: MPI.Request | None = None
     done: bool = False
 
@@ -58,6 +59,7 @@ class Peers:
         self._queues = defaultdict[Hashable, deque[Pending]](deque)
         self._announced = defaultdict[tuple[Hashable, int], dict[int, Call]](dict)
         self._sending: list[MPI.Request] = []
+        self._status = MPI.Status()
         self._latest: Call | None = None
         self._standstills: dict[int, Standstill] = {}
         # Each thread that has made a call, and what it is now waiting for.
@@ -91,6 +93,9 @@ class Peers:
             pending.announced[self.rank] = call
             self._queues[channel].append(pending)
             self._tell(call.members, pending.wait)
+            if start and call.kind == "send":
+                # The receiver checks the match, and need not wait until this rank next polls.
+                pending.request = start()
         return pending
 
     def wait(self, pending: Pending) -> dict[int, Call]:
@@ -121,7 +126,7 @@ class Peers:
                 while queue and self._advance(queue[0]):
                     queue.popleft()
                 if queue:
-                    moving |= queue[0].request is not None
+                    moving |= queue[0].is_matched
                 else:
                     del self._queues[channel]
             return moving
@@ -144,13 +149,15 @@ class Peers:
 
     def _advance(self, pending: Pending) -> bool:
         call, channel, number = pending.wait
-        if pending.request is None:
+        if not pending.is_matched:
             if len(pending.announced) < len(call.members):
                 return False
             del self._announced[channel, number]
             if fault := calls.mismatch({r: pending.announced[r] for r in call.members}):
                 abort_in_turn(1, fault, sorted(call.members))
-            pending.request = pending.start() if pending.start else None
+            pending.is_matched = True
+            if pending.start and pending.request is None:
+                pending.request = pending.start()
         if pending.request is not None and not pending.request.Test():
             return False
         if pending.finish:
@@ -164,7 +171,7 @@ class Peers:
         self._sending += [self._news.isend(news, rank) for rank in ranks if rank != self.rank]
 
     def _listen(self) -> None:
-        status = MPI.Status()
+        status = self._status
         while message := self._news.improbe(status=status):
             news = message.recv()
             if isinstance(news, Wait):
@@ -211,5 +218,7 @@ class Peers:
 
 
 def _pause(waited: float, longest: float = _LONGEST_NAP) -> None:
-    if waited > _SPIN_SECONDS:
+    if waited < _SPIN_SECONDS:
+        os.sched_yield()
+    else:
         time.sleep(min(waited / 50, longest))

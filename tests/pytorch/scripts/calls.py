@@ -1,7 +1,5 @@
-"""Each call of `torch.distributed`, and each stand-in for a GPU, with the result it must give."""
+"""Each call of `torch.distributed`, with the result it must give."""
 
-import copy
-import io
 import os
 import time
 
@@ -10,7 +8,6 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
-from torch.utils.data import DataLoader
 
 dist.init_process_group("nccl")
 rank, size = dist.get_rank(), dist.get_world_size()
@@ -99,43 +96,8 @@ same((x, y), (everyone.sum(0), of(0) + of(size - 1) if len(calls) == 2 else of(r
 
 # A slow rank is no fault.
 if rank == 0:
-    time.sleep(2.5)
+    time.sleep(2.2)
 dist.barrier(device_ids=[rank])
-
-assert torch.cuda.is_available() and torch.cuda.device_count() == size
-torch.accelerator.set_device_index(rank)
-assert torch.cuda.current_device() == rank
-with pytest.raises(RuntimeError, match=f"no GPU {size}"):
-    torch.cuda.set_device(size)
-device, layer = torch.accelerator.current_accelerator(), torch.nn.Linear(2, 2).cuda(rank).to(rank)
-for x in (
-    torch.ones(2, pin_memory=True).pin_memory().cuda(non_blocking=True),
-    torch.ones(2, dtype=torch.int8).to(f"cuda:{rank}", torch.float32),
-    torch.ones_like(torch.empty(2), device=rank),
-    torch.empty(1).new_ones(2, device=device),
-    torch.tensor([1.0, 1.0], device="cuda"),
-    *DataLoader([torch.ones(())] * 2, batch_size=2, pin_memory=True, num_workers=1),
-):
-    same(x, torch.ones(2))
-with torch.autocast("cuda", torch.bfloat16):
-    assert layer(x).dtype == torch.bfloat16
-with torch.device("meta"):
-    assert torch.ones(1).is_meta
-assert isinstance(copy.deepcopy(torch.Generator("cuda")), torch.Generator)
-torch.save(x, saved := io.BytesIO())
-same(torch.load(io.BytesIO(saved.getvalue()), map_location=f"cuda:{rank}"), x)
-start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-with torch.cuda.stream(torch.cuda.Stream()), torch.cuda.nvtx.range("sleep"):
-    start.record()
-    time.sleep(0.01)
-    end.record()
-torch.cuda.synchronize()
-assert start.elapsed_time(end) >= 10
-assert torch.cuda.CUDAGraph | torch.cuda.device | torch.Generator | None
-with pytest.raises(RuntimeError, match="A CUDA graph needs a real GPU"):
-    torch.cuda.CUDAGraph()
-with pytest.raises(RuntimeError, match="needs a real GPU"):
-    torch.cuda.random.initial_seed()
 
 dist.destroy_process_group()
 dist.init_process_group("gloo")

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import time
 from contextlib import nullcontext
 
 import torch
@@ -188,19 +187,23 @@ def llama():
     return train(model, lambda _: model(tokens, labels=tokens).loss)
 
 
-if ON_GPU:
-    torch.cuda.set_device(DEVICE)
-    dist.init_process_group("nccl", device_id=DEVICE)
-else:
-    dist.init_process_group("gloo")
-for name in NAMES:
-    torch.manual_seed(0)
-    losses, times, everyone = [], [], [None] * SIZE
-    for loss in globals()[name]():
-        losses.append(loss)
-        times.append(time.perf_counter())
-    dist.all_gather_object(everyone, losses)
-    if RANK == 0:
-        seconds = (times[-1] - times[0]) / (STEPS - 1)
-        print(json.dumps({"name": name, "losses": everyone, "seconds": seconds}), flush=True)
-dist.destroy_process_group()
+def start():
+    if ON_GPU:
+        torch.cuda.set_device(DEVICE)
+        dist.init_process_group("nccl", device_id=DEVICE)
+    else:
+        dist.init_process_group("gloo")
+
+
+def main():
+    start()
+    for name in NAMES:
+        torch.manual_seed(0)
+        dist.all_gather_object(losses := [None] * SIZE, list(globals()[name]()))
+        if RANK == 0:
+            print(json.dumps({"name": name, "losses": losses}), flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

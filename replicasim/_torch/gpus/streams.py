@@ -1,4 +1,4 @@
-"""Streams and events for the GPUs that `gpus.py` stands in for."""
+"""Streams and events for GPUs that are really CPUs."""
 
 import time
 from typing import Any
