@@ -69,9 +69,7 @@ def add_node(
     if not spans_ipus and context._derived_from is None:
         check_tensor_ipu_and_tile_set(**inputs)
 
-    source = context._derived_from or (
-        user_stack() if script_context.current().keeps_stacks else user_line(or_models=True)
-    )
+    source = current_source()
     placement = placement or context._placement
     tensors = list(inputs.values())
     try:
@@ -93,6 +91,13 @@ def add_node(
     node = Node(op, tensors, outputs, in_place, source, placement, context._execution)
     graph._append(node)
     return node
+
+
+def current_source() -> Source:
+    """The line that an op added now is credited to."""
+    return context._derived_from or (
+        user_stack() if script_context.current().keeps_stacks else user_line(or_models=True)
+    )
 
 
 def op_error(

@@ -139,6 +139,11 @@ def recompute_gradients(grad_info: GradGraphInfo) -> GradGraphInfo:
     """
     if not isinstance(grad_info, GradGraphInfo):
         raise TypeError(f"recompute_gradients needs what autodiff returns, not {grad_info!r}.")
+    return recomputed_with_inputs(grad_info)[0]
+
+
+def recomputed_with_inputs(grad_info: GradGraphInfo) -> tuple[GradGraphInfo, dict[Tensor, Tensor]]:
+    """As `recompute_gradients`, with the new graph's input for each old one that remains."""
     forward, old = grad_info.forward_graph, grad_info.graph
     advice = "Use transforms.recompute, which saves what such an op gives."
     check_repeatable(forward._nodes, f"'{forward.name}'", advice)
@@ -157,6 +162,7 @@ def recompute_gradients(grad_info: GradGraphInfo) -> GradGraphInfo:
         values = boundary(forward, arguments, ops.call(forward, arguments))
         operands = [*(twins[t] for t in seeds), *(values[t] for t in read)]
         graph._outputs = list(ops.call(old, operands, [twins[t] for t in added]))
-    return GradGraphInfo._create(
-        graph, forward, provided, saved, grad_info.outputs, grad_info._gaps
-    )
+    info = GradGraphInfo._create(graph, forward, provided, saved, (), grad_info._gaps)
+    info._expected_outputs = grad_info.expected_outputs
+    origins = zip(old._inputs, (*seeds, *read, *added), strict=True)
+    return info, {t: twins[origin] for t, origin in origins if origin in twins}

@@ -5,11 +5,14 @@ import sys
 
 from replicasim.addons.ops.cross_entropy import cross_entropy, cross_entropy_with_grad
 from replicasim.addons.ops.fp8_amax_scale import fp8_amax_scale
+from replicasim.addons.ops.streams import host_load, host_store
 
 __all__ = [
     "cross_entropy",
     "cross_entropy_with_grad",
     "fp8_amax_scale",
+    "host_load",
+    "host_store",
 ]
 
 # In `popxl_addons` each of these is a package, with an inner module of the same name.

@@ -32,7 +32,7 @@ def bind_arguments(
     check_inputs: bool,
 ) -> Arguments:
     """Match values given by position and by input to the inputs of `graph`."""
-    positional = [value for group in inputs for value in (group if _is_group(group) else [group])]
+    positional = spread(inputs)
     takes = f"'{graph.name}' takes {counted(len(graph._inputs), 'input')}"
     if len(positional) > len(graph._inputs):
         raise ValueError(f"Too many inputs have been provided: {takes}, not {len(positional)}.")
@@ -60,6 +60,11 @@ def bind_arguments(
                 f"'{t.name}', which is {t.spec}. A call neither broadcasts nor casts."
             )
     return arguments
+
+
+def spread(inputs: Iterable[Any]) -> list[Any]:
+    """A call's positional arguments, with the items of each list in its place."""
+    return [value for group in inputs for value in (group if _is_group(group) else [group])]
 
 
 def _is_group(value: object) -> bool:

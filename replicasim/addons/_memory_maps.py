@@ -1,0 +1,40 @@
+"""Variables' values as files of raw bytes."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from replicasim._ir.spec import TensorSpec
+from replicasim._support import script_context
+from replicasim._support.arrays import Array
+
+
+def mapped(
+    path: Path, spec: TensorSpec, fill: Callable[[], Array] | None, read_only_if_exists: bool
+) -> Array:
+    """A memory map of `path`. If that is missing, instance 0 makes it from `fill`, or of zeros."""
+    existed, dtype = path.exists(), spec.dtype.as_numpy()
+    instance = script_context.current().instance
+    if not existed and not (instance and instance.rank):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Under another name until it is complete, so that nobody maps half of it.
+        partial = path.with_name(f"{path.name}.partial")
+        if fill:
+            fill().tofile(partial)
+        else:
+            with partial.open("wb") as file:
+                file.truncate(spec.nbytes)
+        partial.replace(path)
+    # If instance 0 fails, or reaches a session without us, the job is aborted.
+    while not path.exists():
+        time.sleep(0.02)
+    if (size := path.stat().st_size) != spec.nbytes:
+        raise ValueError(
+            f"{path} holds {size} bytes, but its variable is {spec}, which takes {spec.nbytes}. "
+            "Delete the file, or choose another memmap_dir."
+        )
+    return np.memmap(
+        path, dtype, "r" if existed and read_only_if_exists else "r+", shape=spec.shape
+    )
