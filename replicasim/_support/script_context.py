@@ -49,6 +49,11 @@ class ScriptContext:
     on_run: Sequence[Callable[["Session", "Arrays", "Arrays"], object]] = ()
     # Called before the job is aborted, to save what would be lost, such as a trace.
     on_abort: Sequence[Callable[[], object]] = ()
+    # Called with a fault that several ranks may find, before one of them reports it and aborts.
+    on_fault: Sequence[Callable[[str], object]] = ()
+    # Called by `replicasim.torch`: at the end of a step, and with a tensor or module and its ranks.
+    on_step_mark: Sequence[Callable[[], object]] = ()
+    on_declaration: Sequence[Callable[[Any, Sequence[int]], object]] = ()
 
 
 _current = ScriptContext()

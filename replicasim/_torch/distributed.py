@@ -19,9 +19,9 @@ from replicasim._torch.patching import returning
 from replicasim._torch.rank import Rank
 
 
-def install(rank: Rank) -> None:
+def install(rank: Rank, group: Callable[..., ProcessGroup] = ProcessGroup) -> None:
     """From now on, every process group is ours, whichever backend the script names."""
-    private.replace_backends(partial(ProcessGroup, rank))
+    private.replace_backends(partial(group, rank))
     private.replace_init(partial(_without_rendezvous, rank.peers.rank, rank.peers.size))
     spawn = partial(_spawn, rank)
     for module in (torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]):

@@ -158,3 +158,67 @@ def refuse_cuda(error: Callable[[], Exception]) -> None:
         raise error()
 
     torch.cuda._lazy_init = torch.cuda.random._lazy_init = start
+
+
+class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
+    """Gives `run` each op on plain tensors, including those that an op on DTensors comes to."""
+
+    supports_higher_order_operators = True
+    # These are spelled with other ops and calls on a group, and some hide what they write.
+    _OPENED = ("_c10d_functional", "_c10d_functional_autograd", "c10d", "_dtensor", "fsdp")
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, keys = kwargs or {}, torch._C.DispatchKey
+        # DTensor works out shapes by running ops on fake tensors.
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return op(*args, **kwargs)
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented
+        if op.namespace in self._OPENED:
+            for key in (keys.CPU, keys.CompositeExplicitAutograd):
+                if op.has_kernel_for_dispatch_key(key):
+                    with self:
+                        return op._op_dk(key, *args, **kwargs)
+        return self.run(op, args, kwargs)
+
+
+def without_modes() -> Any:
+    """A context in which ops go straight to their kernels."""
+    return torch._C._DisableTorchDispatch()
+
+
+def parameters_of(op: Any) -> list[tuple[str, bool, bool]]:
+    """Each parameter's name, whether the op writes it, and whether it is only for a result."""
+    listed = op._schema.arguments if hasattr(op, "_schema") else ()
+    return [(p.name, bool(p.alias_info and p.alias_info.is_write), p.is_out) for p in listed]
+
+
+def local(tensor: Any) -> Any:
+    """The plain tensor that holds this rank's elements of a DTensor, or of another wrapper."""
+    while hasattr(tensor, "__tensor_flatten__"):
+        tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+    return tensor
+
+
+def newest_node() -> int:
+    """The number of the last node that autograd has made."""
+    return int(torch.autograd._get_sequence_nr()) - 1
+
+
+def running_node() -> int | None:
+    """The number of the node that the backward pass is in, if it is running."""
+    node = torch._C._current_autograd_node()
+    return node and node._sequence_nr()
+
+
+# The frame under which all of a backward pass runs.
+BACKWARD_CODE = torch.autograd.graph._engine_run_backward.__code__
+# The attributes under which wrappers keep a module, which are no part of its parameters' names.
+WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")

@@ -36,6 +36,8 @@ def abort(code: int, message: str = "") -> NoReturn:
 
 def abort_in_turn(code: int, message: str, ranks: Sequence[int]) -> NoReturn:
     """End the job for a fault that all these ranks may find. The first of them reports it."""
+    for hook in script_context.current().on_fault:
+        hook(message)
     job = environment.launched()
     if job and (turn := ranks.index(job.rank)):
         time.sleep(2 + 2 * turn / len(ranks))

@@ -100,6 +100,11 @@ def _finalize(pid: int) -> None:
         ctypes.pythonapi.Py_AtExit(ctypes.CDLL(mpi.__file__).MPI_Finalize)
 
 
+def finalize() -> None:
+    """End MPI now, in a rank that is about to exit without running its exit handlers."""
+    sys.modules["mpi4py.MPI"].Finalize()
+
+
 def outside_job() -> dict[str, str]:
     """This process's environment, without its place in any job."""
     return {

@@ -1,0 +1,107 @@
+"""Starting ranks that record a script, and collecting what they recorded."""
+
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from replicasim._runtime.launch import launcher, limits
+from replicasim._support.source import Source
+from replicasim._support.words import byte_size, counted, replica_list
+
+# The private memory of a rank that has imported PyTorch.
+RANK_BYTES = 250 * 2**20
+RANK_MAIN = (sys.executable, "-P", "-m", "replicasim._torch.record.rank_main")
+REQUEST = "request"
+
+
+class NotRecorded(Exception):
+    """Why there is no recording."""
+
+
+class CallFault(Exception):
+    """The ranks' calls do not match, or some would wait for ever."""
+
+    def __init__(self, message: str, source: Source) -> None:
+        super().__init__(message)
+        self.source = source
+
+
+@dataclass(frozen=True)
+class Request:
+    path: str
+    args: Sequence[str]
+    ranks: int
+    # The script is stopped after so many steps.
+    steps: int
+    # Each rank's `Listener`, as "module:class", and the arguments that it is made with.
+    listener: str
+    arguments: tuple[Any, ...] = ()
+
+
+def record(request: Request) -> list[Any]:
+    """Run the script on real ranks, and return each one's result."""
+    if (needed := request.ranks * RANK_BYTES) > (free := limits.free_memory()):
+        raise NotRecorded(
+            f"This runs the script on {counted(request.ranks, 'rank')}, which need at least "
+            f"{byte_size(needed)}, but this machine has {byte_size(free)} free. Give a smaller -n."
+        )
+    library = launcher.library()
+    settings = limits.shared_memory_settings(request.ranks, library.is_open_mpi)
+    with folder_for(request) as folder:
+        command = [*library.local_command(request.ranks), *RANK_MAIN, str(folder)]
+        with started(command, settings) as process:
+            code = process.wait()
+        if faults := [load(file) for file in sorted(folder.glob("fault-*[0-9]"))]:
+            sources = [source for _, source in faults]
+            # The call that the fewest ranks make is the likeliest to be the mistake.
+            raise CallFault(faults[0][0], min(sources, key=sources.count))
+        return results(folder, range(request.ranks), code)
+
+
+@contextmanager
+def folder_for(request: Request) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="replicasim-") as name:
+        save(Path(name, REQUEST), request)
+        yield Path(name)
+
+
+@contextmanager
+def started(command: Sequence[str], settings: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+    sys.stdout.flush()
+    environment = launcher.child_environment() | settings
+    with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def results(folder: Path, ranks: Sequence[int], code: int) -> list[Any]:
+    files = {rank: folder / f"result-{rank}" for rank in ranks}
+    if code or not all(file.exists() for file in files.values()):
+        raise NotRecorded(f"The script ended with exit code {code} before its steps were recorded.")
+    found = {rank: load(file) for rank, file in files.items()}
+    if idle := [rank for rank, (steps, _) in found.items() if not steps]:
+        raise NotRecorded(
+            f"The script ended without a training step on {replica_list(idle, 'rank')}. A step "
+            "ends at the `step` of a torch.optim.Optimizer. If the script has none, call "
+            "replicasim.torch.end_step() after each update."
+        )
+    return [result for _, result in found.values()]
+
+
+def save(file: Path, value: object) -> None:
+    """Write it so that a reader sees all of it or none."""
+    partial = file.with_name(f"{file.name}.partial")
+    partial.write_bytes(pickle.dumps(value))
+    partial.rename(file)
+
+
+def load(file: Path) -> Any:
+    return pickle.loads(file.read_bytes())
