@@ -215,7 +215,7 @@ def newest_node() -> int:
 def running_node() -> int | None:
     """The number of the node that the backward pass is in, if it is running."""
     node = torch._C._current_autograd_node()
-    return node and node._sequence_nr()
+    return None if node is None else int(node._sequence_nr())
 
 
 # The frame under which all of a backward pass runs.
