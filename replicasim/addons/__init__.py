@@ -45,6 +45,7 @@ from replicasim.addons.remote import (
 from replicasim.addons.route_tensor import is_subgraph, route_tensor_into_graph
 from replicasim.addons.seed_variable import seed_variable
 from replicasim.addons.streams import InputStreams, OutputStreams
+from replicasim.addons.task_session import TaskSession, write_variables_pb
 from replicasim.addons.transforms import (
     RemoteHandle,
     autodiff,
@@ -82,6 +83,7 @@ __all__ = [
     "OrderedDict",
     "OutputStreams",
     "RemoteHandle",
+    "TaskSession",
     "VariableFactory",
     "WeightsDict",
     "add_replica_sharded_variable_input",
@@ -137,4 +139,5 @@ __all__ = [
     "unshard2D",
     "unshard_arrays",
     "utils",
+    "write_variables_pb",
 ]

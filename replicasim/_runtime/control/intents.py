@@ -16,6 +16,7 @@ _ACTIONS = {
     "read": "reads variables of session {}",
     "clear": "restores session {}",
     "checksums": "checks session {}",
+    "once": "waits for instance 0",
     "collected": "has collected the tests",
     "tested": "has finished the test",
     "exit": "ends the script",

@@ -138,6 +138,10 @@ class SpmdController(Controller):
         staging.outboxes[0] = replica.outbox
         return reports
 
+    def once(self, what: str, action: Callable[[], None]) -> None:
+        """Call `action` on rank 0 while the others wait. If it raises, so do all."""
+        self._together("once", -1, lambda _: action(), subject=what)
+
     def begin_tests(self, count: int) -> bool:
         """Whether the ranks will synchronise after each test. All need the same number of tests."""
         self._syncs_after_tests = (

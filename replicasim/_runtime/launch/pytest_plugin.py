@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Generator
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -32,7 +32,7 @@ def _join() -> SpmdController | None:
     """Starting MPI waits for every rank, so each must do it, even one that opens no session."""
     # A session would raise the same, and tests that open none need no MPI.
     with suppress(LaunchError):
-        return cast("SpmdController", start.spmd_controller())
+        return start.spmd_controller()
     return None
 
 

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import TYPE_CHECKING
 
 from replicasim._program.options import Options
 from replicasim._program.program import Program
@@ -17,6 +18,9 @@ from replicasim._runtime.launch.pool import Pool
 from replicasim._support import script_context
 from replicasim._support.words import byte_size, counted
 from replicasim.errors import LaunchError
+
+if TYPE_CHECKING:
+    from replicasim._runtime.control.spmd import SpmdController
 
 # The private memory that Python, NumPy and MPI take on each rank.
 _RANK_BYTES = 35 * 2**20
@@ -67,12 +71,22 @@ def _reaching_first_session(timeout: float) -> Iterator[None]:
 
 
 @cache
-def spmd_controller() -> Controller:
+def spmd_controller() -> "SpmdController":
     """The controller of a job in which every rank runs the script."""
     launcher.join_job()
     from replicasim._runtime.control.spmd import SpmdController
 
     return SpmdController()
+
+
+def on_first_instance(what: str, action: Callable[[], None]) -> None:
+    """Call `action`. If each rank runs the script, rank 0 alone does, and the others wait."""
+    if script_context.current().instance:
+        with _reaching_first_session(Options.timeout):
+            controller = spmd_controller()
+        controller.once(what, action)
+    else:
+        action()
 
 
 def host_job(script: Callable[[], int]) -> int:
