@@ -20,6 +20,10 @@ COMMANDS = [
     "hello.py",
     "digits.py",
     "digits_sharded.py",
+    "digits_accumulated.py",
+    "digits_pipelined.py",
+    "digits_remote.py",
+    "digits_phased.py",
     "custom_op.py",
     "gpt2.py --tiny",
     "llama.py --tiny",
@@ -85,6 +89,8 @@ def with_replaced(compiled, old, new):
 def test_every_example_is_listed():
     runs = re.compile(r"Session\(|__main__")
     scripts = {path.name for path in EXAMPLES.glob("*.py") if runs.search(path.read_text())}
+    # It holds the session of the four examples that import it.
+    scripts.remove("digits_addons.py")
     assert scripts == {command.split()[0] for command in COMMANDS}
 
 
