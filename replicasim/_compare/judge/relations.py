@@ -108,9 +108,10 @@ class Relations:
         if elsewhere := self._anywhere(tensor):
             # A sum is also a multiple of a mean.
             scaled = self._scaled(tensor)
-            return (
-                scaled if scaled and not (scaled.reduction and elsewhere.reduction) else elsewhere
-            )
+            # A piece of its operand is that times 1.
+            if not scaled or np.isclose(scaled.factor, 1):
+                return elsewhere
+            return elsewhere if scaled.reduction and elsewhere.reduction else scaled
         self._untried.add(tensor)
         return Relation(Match.DIFFERENT, places[0]) if places else Relation(Match.UNMATCHED)
 
