@@ -28,7 +28,7 @@ comparison_flags = stacked(
         type=Count(),
         default=3,
         metavar="K",
-        help="How many runs of the Session to compare.  [default: 3]",
+        help="How many steps to compare.  [default: 3]",
     ),
     click.option(
         "--layout",
@@ -68,13 +68,13 @@ def compare(
 ) -> int:
     """Run MODEL.py on N replicas and on one, and name the first line where they differ.
 
-    The script must take its count from replicasim.available_replicas(). The exit code is 0 if the
-    runs agree, 1 if they differ, and 2 if they could not be compared.
+    A PopXL script must take its count from replicasim.available_replicas(). A script for torchrun
+    runs as it is. The exit code is 0 if the runs agree, 1 if they differ, and 2 if they could not
+    be compared.
     """
     script = Script("compare", model, args, replicas, {})
 
     def report() -> int:
-        script.refuse_torch()
         script.hint_at_misplaced_flags()
         comparison = compared(script, **flags)
         if as_json:
@@ -98,6 +98,8 @@ def compared(script: Script, layouts: tuple[str, ...], **flags: Any) -> Comparis
     }
     if replicas == flags["against"]:
         raise click.UsageError(f"-n and --against are both {replicas}. Give two counts.")
+    if script.is_for_torch() and flags.get("session"):
+        raise click.UsageError(f"{script.path} is a PyTorch script, so --session does not apply.")
     script.read()
     try:
         for how in declared.values():

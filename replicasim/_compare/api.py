@@ -10,14 +10,15 @@ from numbers import Integral
 from replicasim import compat
 from replicasim._compare.capture import NotComparable
 from replicasim._compare.comparison import Comparison, Difference
-from replicasim._compare.judge.layouts import Declared
+from replicasim._compare.judge.layouts import Declared, check_names
 from replicasim._compare.judge.verdict import judge
+from replicasim._compare.pytorch.runs import compare_ranks
 from replicasim._compare.sessions.journal import Journal, ScriptRun, observe
 from replicasim._compare.sessions.replay import capture
 from replicasim._support import script_context
 from replicasim._support.scripts import afresh, run_as_main
-from replicasim._support.torch_scripts import is_torch_script, only_run_takes
-from replicasim._support.words import counted, did_you_mean
+from replicasim._support.torch_scripts import is_torch_script
+from replicasim._support.words import counted
 from replicasim.errors import LaunchError
 
 
@@ -34,9 +35,10 @@ def compare(
 ) -> Comparison:
     """Run a script, or call a function, at two replica counts, and say where the runs first part.
 
-    It must take its count from `available_replicas()`. A step is one `Session.run`. `layouts` says,
-    by name, how the parts of a variable or an output make the whole, where that cannot be worked
-    out. The result is true only if the runs agree, so a test is `assert compare(...)`.
+    A PopXL script must take its count from `available_replicas()`, and a step is one `Session.run`.
+    A script for `torchrun` runs as it is, and a step ends at its optimiser's. `layouts` says, by
+    name, how the parts of a variable or an output make the whole, where that cannot be worked out.
+    The result is true only if the runs agree, so a test is `assert compare(...)`.
     """
     counts = {"replicas": replicas, "against": against, "steps": steps, "session": session or 1}
     for name, count in counts.items():
@@ -50,15 +52,19 @@ def compare(
     if script_context.current().instance:
         raise LaunchError("compare cannot run on every rank of a job. Run it without a launcher.")
     start: Callable[[], object]
+    is_for_torch, words = False, list(map(str, args))
     if callable(script):
         start = partial(script, *args)
     else:
         with open(script, "rb") as file:
             path, source = os.fspath(script), file.read()
-        if is_torch_script(path, source):
-            raise ValueError(only_run_takes(path))
-        start = partial(_run_file, path, source, list(map(str, args)))
+        is_for_torch = is_torch_script(path, source)
+        start = partial(_run_file, path, source, words)
+    if is_for_torch and session:
+        raise ValueError(f"{path} is a PyTorch script, so it has no Session to choose.")
     try:
+        if is_for_torch:
+            return compare_ranks(path, words, (against, replicas), steps, declared)
         runs = [observe(start, count, steps, session) for count in (against, replicas)]
         _check_names(declared, runs)
         found = _compare_sessions(runs[0], runs[1], declared, dropout, session)
@@ -88,12 +94,8 @@ def _check_names(declared: Mapping[str, Declared], runs: Sequence[ScriptRun]) ->
         for slots in (p.variables, p.inputs, p.outputs)
         for slot in slots
     }
-    if programs and (unknown := declared.keys() - names):
-        name = min(unknown)
-        raise NotComparable(
-            f"A layout is declared for '{name}', but no variable or stream has that "
-            f"name.{did_you_mean(name, names)}"
-        )
+    if programs:
+        check_names(declared, names)
 
 
 def _pairs(

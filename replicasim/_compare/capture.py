@@ -15,8 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 from replicasim._ir.grouping import Grouping
+from replicasim._runtime.launch import limits
 from replicasim._support.arrays import Array
 from replicasim._support.source import Source
+from replicasim._support.words import byte_size
 
 # A float64 array for each replica that has the tensor. Their shapes may differ.
 Values = dict[int, Array]
@@ -135,3 +137,42 @@ def nudged(array: Array, roundoff: float = FLOAT32_ROUNDOFF) -> Array:
         is_exact = (values == np.rint(values)) | (mantissas * 16 == np.rint(mantissas * 16))
         moves = np.sin(values.view(np.uint64) % np.uint64(1_000_003))
         return np.where(is_exact, values, values * (1 + roundoff * moves))
+
+
+def measures(runs: Sequence[Array], lengths: Array) -> list[list[float]]:
+    """The size, noise and error of each of the tensors that lie end to end in three runs."""
+    exact, nudged, native = runs
+    finite, starts = np.isfinite(exact), np.cumsum(lengths) - lengths
+    means = []
+    with np.errstate(all="ignore"):
+        for values in (exact, nudged - exact, native - exact):
+            squares = np.append(np.where(finite, values * values, 0), 0)
+            means.append(np.add.reduceat(squares, starts) * (lengths > 0) / np.maximum(lengths, 1))
+    found: list[list[float]] = np.sqrt(np.fmin(means, np.inf)).T.tolist()
+    return found
+
+
+def in_order(tensors: Sequence[Captured]) -> list[Captured]:
+    """These and their ancestors, each after its parents, and otherwise as they are given."""
+    ordered: dict[Captured, None] = {}
+    seen: set[Captured] = set()
+    pending = [(tensor, False) for tensor in reversed(tensors)]
+    while pending:
+        tensor, is_ready = pending.pop()
+        if is_ready:
+            ordered[tensor] = None
+        elif tensor not in seen:
+            seen.add(tensor)
+            pending += [(tensor, True), *((p, False) for p in tensor.parents if p not in seen)]
+    return list(ordered)
+
+
+def check_memory(values: int, steps: int) -> None:
+    """Refuse variables that have too many values, on all replicas together."""
+    # Three runs' values at each step, and the judge's copies of them.
+    needed = values * 8 * (steps + 1) * 8
+    if needed > (free := limits.free_memory()):
+        raise NotComparable(
+            f"Comparing these variables takes about {byte_size(needed)}, but this machine has "
+            f"{byte_size(free)} free. Compare fewer steps, or a smaller model."
+        )

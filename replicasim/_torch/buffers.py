@@ -58,13 +58,7 @@ class Buffer:
 
     @property
     def bytes(self) -> Array:
-        if not self.flat.numel():
-            return np.empty(0, np.uint8)
-        if not (address := self.flat.data_ptr()):
-            raise ValueError(f"A collective was given {self}, whose memory has been freed.")
-        # `Tensor.numpy` would forbid resizing the storage for good, and FSDP frees memory that way.
-        view = {"data": (address, False), "shape": (self.flat.nbytes,), "typestr": "|u1"}
-        return np.asarray(SimpleNamespace(__array_interface__=view, owner=self.flat))
+        return bytes_from(self.flat, self.flat.nbytes)
 
     def in_parts(self, counts: Sequence[int]) -> list[object]:
         """As the argument of an MPI call that takes so many elements for each member."""
@@ -121,6 +115,17 @@ class Reducer:
             if self.name == "avg":
                 np.divide(values, self._members, out=values, casting="unsafe")
         buffer.store()
+
+
+def bytes_from(tensor: Tensor, count: int) -> Array:
+    """So many bytes of the tensor's own memory, from its first element on."""
+    if not count:
+        return np.empty(0, np.uint8)
+    if not tensor.untyped_storage().nbytes():
+        raise ValueError(f"The memory of this tensor of shape {list(tensor.shape)} has been freed.")
+    # `Tensor.numpy` would forbid resizing the storage for good, and FSDP frees memory that way.
+    view = {"data": (tensor.data_ptr(), False), "shape": (count,), "typestr": "|u1"}
+    return np.asarray(SimpleNamespace(__array_interface__=view, owner=tensor))
 
 
 @cache

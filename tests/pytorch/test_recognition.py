@@ -37,18 +37,16 @@ def script(tmp_path):
     return write_script(tmp_path, "print('ran')\nif 0: import torch.distributed")
 
 
-@pytest.mark.parametrize(
-    "command", ["check", "estimate -n 8", "compare -n 2", "plan --machine h100 --vary a=1,2"]
-)
+@pytest.mark.parametrize("command", ["check", "estimate -n 8", "plan --machine h100 --vary a=1,2"])
 def test_only_run_takes_one(script, command):
     result = cli(*command.split(), script)
     assert (result.returncode, result.stdout) == (2, "")
     assert "only `replicasim run` takes one" in result.stderr
 
 
-def test_compare_refuses_one_from_python(script):
-    with pytest.raises(ValueError, match="only `replicasim run`"):
-        replicasim.compare(script, replicas=2)
+def test_compare_has_no_session_to_choose(script):
+    with pytest.raises(ValueError, match="no Session to choose"):
+        replicasim.compare(script, replicas=2, session=1)
 
 
 def test_flags_of_the_compiler_are_refused(script):

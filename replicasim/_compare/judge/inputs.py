@@ -88,7 +88,8 @@ def _how(ours: Sequence[Array], theirs: Sequence[Array]) -> tuple[str | None, bo
         return "has values that the reference's lacks", True
     if not Pool(ours).has_all(expected):
         return "lacks some of the reference's values", True
-    if ours[0].shape[-1:] == theirs[0].shape[-1:] and ours[0].ndim > 1 and found.size:
+    widths = {array.shape[-1:] for array in (*ours, *theirs)}
+    if len(widths) == 1 and ours[0].ndim > 1 and found.size:
         # Rows that are alike have equal sums under any weights.
         weights = np.sin(np.arange(1, ours[0].shape[-1] + 1))
         rows, wanted = (joined(a @ weights for a in side) for side in (ours, theirs))

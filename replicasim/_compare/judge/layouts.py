@@ -2,13 +2,15 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
 
+from replicasim._compare.capture import NotComparable
 from replicasim._support.arrays import Array, Shape
+from replicasim._support.words import did_you_mean
 
 PADDING = -1
 
@@ -33,6 +35,15 @@ class Declared(NamedTuple):
         if match["axis"] is None:
             return Declared(match[0])
         return Declared("axis", int(match["axis"]), int(match["blocks"] or 1))
+
+
+def check_names(declared: Mapping[str, Declared], names: set[str]) -> None:
+    if unknown := declared.keys() - names:
+        name = min(unknown)
+        raise NotComparable(
+            f"A layout is declared for '{name}', but no variable or stream has that "
+            f"name.{did_you_mean(name, names)}"
+        )
 
 
 class Layout(NamedTuple):

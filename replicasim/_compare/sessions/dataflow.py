@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replicasim._compare.capture import Captured, Kind, Site, Values
+from replicasim._compare.capture import Captured, Kind, Site, Values, in_order, measures
 from replicasim._compare.sessions.instrument import Tap, Tapped, is_float
 from replicasim._program.program import Step, VariableSlot
 from replicasim._program.storage import Buffer, View
@@ -52,18 +52,7 @@ class Dataflow:
 
     @property
     def tensors(self) -> list[Captured]:
-        """Each after its parents, and otherwise in the order in which they were made."""
-        ordered: dict[Captured, None] = {}
-        seen: set[Captured] = set()
-        pending = [(tensor, False) for tensor in reversed(self._made)]
-        while pending:
-            tensor, is_ready = pending.pop()
-            if is_ready:
-                ordered[tensor] = None
-            elif tensor not in seen:
-                seen.add(tensor)
-                pending += [(tensor, True), *((p, False) for p in tensor.parents if p not in seen)]
-        return list(ordered)
+        return in_order(self._made)
 
     def add_state(self, step: int, slot: VariableSlot, runs: Sequence[Values]) -> Captured:
         state = self._add_held(Kind.VARIABLE, step, slot, runs)
@@ -84,7 +73,7 @@ class Dataflow:
         tensor.dtype, tensor.roundoff = slot.spec.dtype.name, roundoff_of(slot.spec.dtype)
         tensor.nudged, tensor.native = nudged, native
         flat = [np.concatenate([[], *(a.ravel() for a in run.values())]) for run in runs]
-        tensor.size, tensor.noise, tensor.error = _measures(flat, np.array([flat[0].size]))[0]
+        tensor.size, tensor.noise, tensor.error = measures(flat, np.array([flat[0].size]))[0]
         self._made.append(tensor)
         return tensor
 
@@ -99,10 +88,10 @@ class Dataflow:
         for replica, (numbers, flat) in enumerate(exact):
             lengths = self._lengths[numbers]
             others = [self._aligned(numbers, flat, *run[replica]) for run in (nudged, native)]
-            measures = _measures([flat, *others], lengths)
+            measured = measures([flat, *others], lengths)
             writers, passes, seeds = self._writers[replica], Counter[int](), b""
             for number, end, length, (size, noise, error) in zip(
-                numbers, np.cumsum(lengths).tolist(), lengths.tolist(), measures, strict=True
+                numbers, np.cumsum(lengths).tolist(), lengths.tolist(), measured, strict=True
             ):
                 tap, own = self._taps[number], slice(end - length, end)
                 if tap.is_seed:
@@ -182,19 +171,6 @@ class Dataflow:
 def _link(tensor: Captured, parents: Sequence[Captured]) -> None:
     if tensor.parents != parents:
         tensor.parents = [p for p in dict.fromkeys([*tensor.parents, *parents]) if p is not tensor]
-
-
-def _measures(runs: Sequence[Array], lengths: Array) -> list[list[float]]:
-    """The size, noise and error of each of the tensors that lie end to end in three runs."""
-    exact, nudged, native = runs
-    finite, starts = np.isfinite(exact), np.cumsum(lengths) - lengths
-    means = []
-    with np.errstate(all="ignore"):
-        for values in (exact, nudged - exact, native - exact):
-            squares = np.append(np.where(finite, values * values, 0), 0)
-            means.append(np.add.reduceat(squares, starts) * (lengths > 0) / np.maximum(lengths, 1))
-    found: list[list[float]] = np.sqrt(np.nan_to_num(means, nan=np.inf, posinf=np.inf)).T.tolist()
-    return found
 
 
 def _describe(tap: Tap) -> _Described:

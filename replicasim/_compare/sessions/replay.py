@@ -15,6 +15,7 @@ from replicasim._compare.capture import (
     NotComparable,
     Values,
     Variable,
+    check_memory,
     nudged,
 )
 from replicasim._compare.sessions.dataflow import Dataflow, Kept, roundoff_of
@@ -25,11 +26,9 @@ from replicasim._runtime.control.controller import Controller, Loaded
 from replicasim._runtime.execute.report import failure_in
 from replicasim._runtime.execute.staging import StreamStaging
 from replicasim._runtime.host.streams import HostStaging, HostStreams
-from replicasim._runtime.launch import limits
 from replicasim._runtime.launch.start import controller_for
 from replicasim._support.arrays import Array, as_float64
 from replicasim._support.garbage import collector_paused
-from replicasim._support.words import byte_size
 from replicasim.dtypes import dtype, uint32
 
 # Each replica's variables, by their positions in the program.
@@ -205,10 +204,4 @@ def _nudged_constant(data: Array, shared: Array) -> Array:
 def _check_memory(program: Program, steps: int) -> None:
     holders = zip(program.variables, program.replicas_holding(), strict=True)
     values = sum(slot.view.spec.nelms * len(replicas) for slot, replicas in holders)
-    # Three runs' values at each step, and the judge's copies of them.
-    needed = values * 8 * (steps + 1) * 8
-    if needed > (free := limits.free_memory()):
-        raise NotComparable(
-            f"Comparing these variables takes about {byte_size(needed)}, but this machine has "
-            f"{byte_size(free)} free. Compare fewer steps, or a smaller model."
-        )
+    check_memory(values, steps)

@@ -39,8 +39,8 @@ def _normalised(layer: Any, x: Tensor) -> Tensor:
     axes, shape = [0, *range(2, x.dim())], [-1, *[1] * (x.dim() - 2)]
     # In float64 the variance survives being taken from the sum of squares, so one call does.
     wide = x.double()
-    own = wide.new_full([x.shape[1]], x.numel() // x.shape[1])
-    sums = torch.stack([own, wide.sum(axes), wide.square().sum(axes)])
+    sums = torch.stack([wide.sum(axes), wide.square().sum(axes)])
+    sums = torch.nn.functional.pad(sums, (0, 0, 1, 0), value=x.numel() // x.shape[1])
     count, total, squares = _Sum.apply(sums, layer.process_group)
     mean = total / count
     variance = (squares / count - mean.square()).clamp_min(0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -106,11 +106,17 @@ class Listener:
     def issued(self, exchange: Exchange) -> None:
         """The call is about to start."""
 
+    def started(self, exchange: Exchange, again: "partial[Any]") -> None:
+        """It has started. `again` is the call as a method of its group, which tells no listener."""
+
     def arrived(self, exchange: Exchange) -> None:
         """The script has waited for it, so what it receives is there."""
 
     def step_begins(self, number: int, held: Sequence[Held]) -> None:
         """The first step is number 1, and what comes before it is the script's set-up."""
+
+    def meets(self, held: Sequence[Held]) -> None:
+        """A step is about to call a module that is no part of one called before."""
 
     def updating(self, held: Sequence[Held]) -> None:
         """An optimiser is about to step. Its parameters may not have been known until now."""

@@ -80,7 +80,7 @@ class WatchedGroup(ProcessGroup):
     def _told(
         self,
         kind: str,
-        call: Callable[[], Work],
+        call: "partial[Work]",
         sent: Tensors,
         received: Tensors,
         reduction: str | None = None,
@@ -100,6 +100,7 @@ class WatchedGroup(ProcessGroup):
         watch.issued(exchange)
         with watch.muted():
             work = self.carry_out(exchange, call)
+            watch.listener.started(exchange, call)
         return _WatchedWork(self._rank, watch, exchange, work)
 
 

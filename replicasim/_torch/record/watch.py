@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils.weak import WeakIdKeyDictionary
 
 from replicasim._support import script_context
 from replicasim._torch import private
@@ -51,6 +52,7 @@ class Watch(private.DispatchMode):
         # The first optimiser to step is the clock. Others may step inside it, or between its steps.
         self._clock: int | None = None
         self._depth = 0
+        self._met = WeakIdKeyDictionary()
         self._muted = threading.local()
         self._is_child = False
         register_module_forward_pre_hook(self._before_forward)
@@ -119,6 +121,10 @@ class Watch(private.DispatchMode):
         if starts and next(module.parameters(), None) is not None:
             self._uses_modules = True
             self._begin()
+        if self.step and module not in self._met:
+            self._met.update(dict.fromkeys(module.modules()))
+            with self.muted():
+                self.listener.meets(self.holdings.all())
 
     def _begin(self) -> None:
         with self.muted():
