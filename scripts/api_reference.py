@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 import replicasim
-from replicasim import models, planning
+from replicasim import addons, models, planning
 from replicasim.compat import _modules
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "api.md"
@@ -21,9 +21,9 @@ INTRODUCTION = """\
 This page lists every public name, with its signature and a summary. `help()` gives the details.
 
 Names are relative to `replicasim`. After `replicasim.compat.install()`, they also work under
-`popxl`, except for those in `models` and `planning`. A name that several modules export is listed
-once, under its shortest path. An op whose name ends in `_` overwrites its first argument or
-returns a view of it.
+`popxl`, except for those in `models` and `planning`, and `addons` is `popxl_addons`. A name that
+several modules export is listed once, under its shortest path. An op whose name ends in `_`
+overwrites its first argument or returns a view of it.
 
 `python scripts/api_reference.py` writes this page from the docstrings, so make any change there.
 """
@@ -57,6 +57,16 @@ TOPICS = {
     "The built-in transformer": "models",
     "Planning": "planning",
     "Errors": "errors",
+    "Addons: trees": "addons.dot_tree addons.named_tensors",
+    "Addons: modules and graphs": """addons.module addons.variable_factory addons.graph
+        addons.graph_cache""",
+    "Addons: transforms": "addons.transforms addons.route_tensor addons.patterns",
+    "Addons: remote buffers and shards": "addons.remote addons.rts addons.named_replica_grouping",
+    "Addons: streams and sessions": """addons.streams addons.ops.streams addons.seed_variable
+        addons.task_session""",
+    "Addons: layers and the optimiser": "addons.layers addons.optimizers",
+    "Addons: ops": "addons.ops",
+    "Addons: helpers": "addons",
 }
 OTHER_TOPIC = "Checks and reports"
 
@@ -65,6 +75,7 @@ def public_modules() -> dict[str, ModuleType]:
     """By import path, in alphabetical order."""
     own = {"replicasim": replicasim, "replicasim.compat": replicasim.compat}
     own |= {"replicasim.models": models, "replicasim.planning": planning}
+    own |= {module.__name__: module for module in (addons, *_modules._public_modules(addons))}
     return dict(sorted((own | _modules.public_modules()).items()))
 
 
@@ -101,7 +112,8 @@ def _members(cls: type, public: list[type]) -> Iterator[tuple[str, Any]]:
     """Its methods and properties, but not those that it takes from a class that is listed too."""
     bases = [base for base in cls.__mro__[1:] if base in public]
     for name, member in inspect.getmembers(cls):
-        ours = inspect.isfunction(member) or inspect.ismethod(member)
+        is_method = inspect.isfunction(member) or inspect.ismethod(member)
+        ours = is_method and member.__module__.startswith("replicasim.")
         inherited = any(
             inspect.getattr_static(base, name, None) is inspect.getattr_static(cls, name, None)
             for base in bases

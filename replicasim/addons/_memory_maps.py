@@ -1,13 +1,12 @@
 """Variables' values as files of raw bytes."""
 
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from replicasim._ir.spec import TensorSpec
-from replicasim._support import script_context
+from replicasim._runtime.launch.start import on_first_instance
 from replicasim._support.arrays import Array
 
 
@@ -16,20 +15,9 @@ def mapped(
 ) -> Array:
     """A memory map of `path`. If that is missing, instance 0 makes it from `fill`, or of zeros."""
     existed, dtype = path.exists(), spec.dtype.as_numpy()
-    instance = script_context.current().instance
-    if not existed and not (instance and instance.rank):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Under another name until it is complete, so that nobody maps half of it.
-        partial = path.with_name(f"{path.name}.partial")
-        if fill:
-            fill().tofile(partial)
-        else:
-            with partial.open("wb") as file:
-                file.truncate(spec.nbytes)
-        partial.replace(path)
-    # If instance 0 fails, or reaches a session without us, the job is aborted.
-    while not path.exists():
-        time.sleep(0.02)
+    on_first_instance(
+        f"the memory map {path.name}", lambda: None if existed else _write(path, spec, fill)
+    )
     if (size := path.stat().st_size) != spec.nbytes:
         raise ValueError(
             f"{path} holds {size} bytes, but its variable is {spec}, which takes {spec.nbytes}. "
@@ -38,3 +26,15 @@ def mapped(
     return np.memmap(
         path, dtype, "r" if existed and read_only_if_exists else "r+", shape=spec.shape
     )
+
+
+def _write(path: Path, spec: TensorSpec, fill: Callable[[], Array] | None) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Under another name until it is complete, so that no later run maps half of it.
+    partial = path.with_name(f"{path.name}.partial")
+    if fill:
+        fill().tofile(partial)
+    else:
+        with partial.open("wb") as file:
+            file.truncate(spec.nbytes)
+    partial.replace(path)

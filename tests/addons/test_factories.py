@@ -1,5 +1,4 @@
 import itertools
-import threading
 from functools import partial
 
 import numpy as np
@@ -8,7 +7,6 @@ from scipy.stats import truncnorm
 
 import replicasim as rs
 from replicasim import addons, ops
-from replicasim._support import script_context
 from replicasim.addons import NamedVariableFactories, VariableFactory
 from replicasim.addons._initial_values import _foreseen
 from tests.addons.modules import names
@@ -157,13 +155,16 @@ def test_a_memory_map_is_a_raw_file_that_later_programs_use_as_it_is(tmp_path):
         program(counting((5,)), memmap_dir=folder)
 
 
-def test_another_instance_waits_for_the_file(ir, tmp_path):
-    np.arange(4, dtype=np.float32).tofile(tmp_path / "ready")
-    threading.Timer(0.1, (tmp_path / "ready").rename, [tmp_path / "w.npy"]).start()
-    with script_context.entered(instance=script_context.Launched(1, 4)):
-        assert value(VariableFactory(counting()).create_tensor("w", memmap_dir=tmp_path)) == [
-            *range(4)
-        ]
+@pytest.mark.mpi
+def test_instance_0_fills_the_file_while_the_others_wait(ir, tmp_path):
+    from mpi4py import MPI
+
+    folder, draw = MPI.COMM_WORLD.bcast(tmp_path), counting()
+    factory = VariableFactory(draw)
+    for name, first in ("a", 1), ("b", 2):
+        variable = factory.create_tensor(name, memmap_dir=folder, read_only_if_exists=True)
+        assert value(variable) == [first] * 4 and variable._memmap_arr.flags.writeable
+    assert draw()[0] == (2 if MPI.COMM_WORLD.rank else 3)
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,7 @@ def test_a_fresh_process_and_its_child_import_it_without_heavy_packages(tmp_path
         import popxl_addons as addons
 
         def look():
-            modules = addons.ops, addons.transforms, addons.module, addons.array_munging, addons.utils
+            modules = [vars(addons)[n] for n in 'ops transforms module array_munging utils'.split()]
             assert all(map(inspect.ismodule, modules)) and addons.GIT_COMMIT is None
             assert addons.seed_variable is seed_variable
             assert addons.transforms.autodiff is addons.autodiff
