@@ -141,6 +141,12 @@ def _signature(path: str, value: Any) -> str:
         return f"{path}.{{{', '.join(value.__members__)}}}"
     if isinstance(value, property) or (inspect.isclass(value) and issubclass(value, Exception)):
         return path
+    if (
+        inspect.isclass(value)
+        and inspect.ismethoddescriptor(value.__init__)
+        and issubclass(value, dict)
+    ):
+        return path  # Python gives no signature for a dict's constructor.
     parameters = [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(value).parameters.values()

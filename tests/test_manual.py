@@ -6,7 +6,7 @@ import pytest
 
 from tests.processes import ROOT
 
-PAGES = ["collectives", "gradients", "sharding", "transformer-ops", "variables"]
+PAGES = ["addons", "collectives", "gradients", "sharding", "transformer-ops", "variables"]
 
 
 def programs():

@@ -1,12 +1,16 @@
 """The digits examples in the style of `popxl_addons`."""
 
+import copy
+import re
 import runpy
 import sys
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import replicasim as rs
+from replicasim._cli import cli
 from replicasim._support import script_context
 from tests.processes import EXAMPLES
 
@@ -38,3 +42,17 @@ def test_it_gives_the_plain_weights(style, plain):
 
 def test_compare_accepts_shards_over_part_of_the_replicas():
     assert rs.compare(EXAMPLES / "digits_remote.py", replicas=4, steps=1)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_the_commands_name_the_examples_own_lines(style, monkeypatch, tmp_path):
+    for name in ("argv", "path", "excepthook"):
+        monkeypatch.setattr(sys, name, copy.copy(getattr(sys, name)))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    page, script, text = tmp_path / "report.html", EXAMPLES / f"digits_{style}.py", ""
+    for command in ["schedule"], ["tiles"], ["estimate", "--machine=h100"], ["report", "-o", page]:
+        result = CliRunner().invoke(cli, [*map(str, command), "-n", "4", str(script)])
+        assert result.exit_code == 0, result.output
+        text += result.output
+    files = set(re.findall(r"(\w+\.py):\d+", text + page.read_text()))
+    assert script.name in files and all((EXAMPLES / name).exists() for name in files)
