@@ -1,5 +1,6 @@
 """Every example is clean, and would not be with any gradient reduction removed or narrowed."""
 
+import linecache
 import re
 import runpy
 import sys
@@ -24,6 +25,7 @@ COMMANDS = [
     "digits_pipelined.py",
     "digits_remote.py",
     "digits_phased.py",
+    "phased_gpt.py",
     "custom_op.py",
     "gpt2.py --tiny",
     "llama.py --tiny",
@@ -50,6 +52,10 @@ def compiled(request, monkeypatch):
     return reached.value.args[0]
 
 
+def is_of_loss(source):
+    return source.file.endswith("_loss.py") or "_sharded_loss(" in linecache.getline(*source)
+
+
 def gradient_reductions(program):
     """The reductions that feed a variable. Those of one number are losses and norms.
 
@@ -62,7 +68,7 @@ def gradient_reductions(program):
         feeding.update(dict.fromkeys(new))
         pending += new
     steps = [version.step for version in feeding if version.step and version.step.grouping]
-    steps = [s for s in steps if s.grouping.size > 1 and not s.source.file.endswith("_loss.py")]
+    steps = [s for s in steps if s.grouping.size > 1 and not is_of_loss(s.source)]
     return [s for s in steps if isinstance(s.op, Reducing) and s.inputs[0].spec.nelms > 1]
 
 
@@ -89,8 +95,9 @@ def with_replaced(compiled, old, new):
 def test_every_example_is_listed():
     runs = re.compile(r"Session\(|__main__")
     scripts = {path.name for path in EXAMPLES.glob("*.py") if runs.search(path.read_text())}
-    # It holds the session of the four examples that import it.
+    # These hold the sessions of the examples that import them.
     scripts.remove("digits_addons.py")
+    scripts.remove("phased_gpt_program.py")
     assert scripts == {command.split()[0] for command in COMMANDS}
 
 
