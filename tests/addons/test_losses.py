@@ -145,3 +145,15 @@ def test_a_bias_gradient_by_hand_is_autodiffs_bit_for_bit(dtype):
     dy = np.random.default_rng(1).normal(size=(100, 24)).astype(dtype)
     (found,) = gradients(lambda x, b: x + b, dy, dy[0], seed=dy, wrt=[1])
     assert_array_equal(found, evaluate(lambda dy: ops.sum(dy, 0), dy))
+
+
+def test_check_knows_that_the_sharded_loss_is_equal_on_all_members():
+    """The applications give each member its offsets as variables."""
+    ir = rs.Ir(2)
+    with ir.main_graph:
+        each = ir.replica_grouping(group_size=1)
+        logits = rs.variable(addons.shard(LOGITS, 2, 1), replica_grouping=each)
+        first = rs.variable([0, 6], replica_grouping=each)
+        total = rs.variable(0.0)
+        total += cross_entropy_sharded_loss(logits, rs.constant(LABELS) - first, 4 - first)
+    assert rs.check(ir) == []
