@@ -30,7 +30,8 @@ class TaskSession(Session):
     """A `Session` with its `inputs`, its `outputs` and its `state`, a tree of variables.
 
     `session_state` is a dict that is saved with each checkpoint, in which `"steps"` counts the
-    runs. Of the checkpoints that it writes, the session keeps the last `max_checkpoints`.
+    runs. Of the checkpoints that it writes, the session keeps the last `max_checkpoints`, or with
+    None all.
     """
 
     def __init__(
@@ -38,7 +39,7 @@ class TaskSession(Session):
         inputs: Iterable[HostToDeviceStream],
         outputs: Iterable[DeviceToHostStream],
         state: NamedTensors,
-        max_checkpoints: int = 1,
+        max_checkpoints: int | None = 1,
         *args: Any,
         **kwargs: Any,
     ) -> None:
@@ -116,7 +117,9 @@ class TaskSession(Session):
         folder = Path(where).expanduser().resolve()
         _checkpoint.write(folder, values, self.session_state, save_loader)
         self.__checkpoints = [*(older for older in self.__checkpoints if older != folder), folder]
-        while len(self.__checkpoints) > max(1, self.max_checkpoints):
+        while self.max_checkpoints is not None and len(self.__checkpoints) > max(
+            1, self.max_checkpoints
+        ):
             _checkpoint.delete(self.__checkpoints.pop(0))
 
     def load_checkpoint(

@@ -224,6 +224,21 @@ def test_float8_scales(dtype):
     ]
 
 
+def test_the_kernels_reach_other_processes():
+    x = normal(4, 8, 8)
+    packed = [quantize.group_quantize_compress_numpy(part, 4) for part in x]
+
+    def build(x, *packed):
+        product = dense_const_sparse_matmul(x, scipy.sparse.csr_matrix(2 * np.eye(8)), 8)
+        return decompress(*packed), product, addons.fp8_amax_scale(x), fp8_mse_scale(x)
+
+    values, product, amax, mse = evaluate(build, x, *zip(*packed, strict=True), replicas=4)
+    assert_array_equal(values, [quantize.group_quantize_decompress_numpy(*p) for p in packed])
+    assert_array_equal(product, 2 * x)
+    assert_array_equal(amax, np.floor(np.log2(240 / np.abs(x).max((1, 2)))))
+    assert mse.tolist() == [rs.fp8_utils.host_fp8_mse_scale(part)[1] for part in x]
+
+
 def test_formats():
     assert fp8_utils.float8_143_def == (4, 3, 8, True, False, 240, 7, -10)
     assert fp8_utils.float8_152_def == (5, 2, 16, True, False, 57344, 15, -17)

@@ -154,6 +154,14 @@ def test_old_checkpoints_go_but_nothing_else_does(tmp_path):
     assert files(tmp_path / "3/model") == ["other.npz"]
 
 
+@pytest.mark.parametrize(("keep", "left"), [(None, ["1", "2"]), (0, ["2"])])
+def test_keeping_all_or_only_the_last(keep, left, tmp_path):
+    session = counting(keep=keep)
+    for name in "12":
+        session.save_checkpoint(tmp_path / name)
+    assert sorted(p.name for p in tmp_path.iterdir()) == left
+
+
 def test_a_failed_save_leaves_the_last_checkpoint(tmp_path):
     session = counting()
     session.save_checkpoint(tmp_path / "good")
