@@ -9,24 +9,21 @@ from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any, Self
 
 from replicasim import dtypes
-from replicasim._ir import module, tracing
-from replicasim._ir.context import context
+from replicasim._ir import module
 from replicasim._ir.grouping import ReplicaGrouping
 from replicasim._ir.tensor import Tensor
-from replicasim.addons._gradient_records import HAND_WRITTEN, GradientRecords
+from replicasim.addons._gradient_records import GradientRecords
 from replicasim.addons._hand_written import Backward, ForwardAux, NoVariableGradients
 from replicasim.addons._initial_values import Source
-from replicasim.addons._module_call import ModuleCall, Selection
-from replicasim.addons._module_state import Built, ModuleState, recording
+from replicasim.addons._module_graphs import ModuleCall, Selection, build_graph, unpacked
+from replicasim.addons._module_state import ModuleState
 from replicasim.addons.graph import GraphWithNamedArgs
-from replicasim.addons.graph_cache import call_key
 from replicasim.addons.named_tensors import NamedTensors
 from replicasim.addons.variable_factory import (
     NamedVariableFactories,
     VariableFactory,
     _shard_count,
 )
-from replicasim.transforms._rewrite import discard
 
 __all__ = ["Module"]
 
@@ -89,35 +86,7 @@ class Module(module.Module):
 
         The arguments are as for `Ir.create_graph`. The variables' inputs follow theirs.
         """
-        return self._unpacked(self._build_graph(args, kwargs))
-
-    def _build_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Built:
-        state = self._module_state
-        cache = {} if state.cache is None else state.cache
-        key = None if state.cache is None else call_key(self, args, kwargs)
-        if key not in cache:
-            arguments = tracing.bind_arguments(self, *args, **kwargs)
-            graph = context.ir.create_empty_graph(tracing.graph_name(self))
-            with graph, recording(graph) as records:
-                try:
-                    tracing.trace(self.build, arguments)
-                except Exception:
-                    discard(graph)
-                    raise
-                cache[key] = Built(graph, state.take(), records, len(graph.outputs))
-            if self.implements_grad_graph:
-                HAND_WRITTEN.add(graph)
-        # A graph that is being built will call this one.
-        if state.records is not state.own_records:
-            state.records.update(cache[key].records)
-        return cache[key]
-
-    def _unpacked(self, built: Built) -> tuple[NamedVariableFactories, GraphWithNamedArgs]:
-        part = built.part
-        graph = GraphWithNamedArgs(
-            built.graph, part.inputs.copy(), None, self, part.aux, built.records
-        )
-        return part.factories.copy(), graph
+        return unpacked(self, build_graph(self, args, kwargs))
 
     def add_variable_input(
         self,
