@@ -157,3 +157,18 @@ def test_check_knows_that_the_sharded_loss_is_equal_on_all_members():
         total = rs.variable(0.0)
         total += cross_entropy_sharded_loss(logits, rs.constant(LABELS) - first, 4 - first)
     assert rs.check(ir) == []
+
+
+@pytest.mark.parametrize(("reduction", "found"), [("mean", 1), ("sum", 0)])
+def test_check_reports_a_mean_over_each_replicas_own_count(reduction, found):
+    ir = rs.Ir(2)
+    with ir.main_graph:
+        w, labels = rs.variable(LOGITS), load("labels", (5,), rs.int32)
+        given = w, labels, rs.constant(4)
+        alone = ir.replica_grouping(group_size=1)
+        graph = ir.create_graph(cross_entropy_sharded_loss, *given, alone, reduction)
+        info = rs.transforms.autodiff(graph, grads_required=graph.inputs[:1])
+        site = ops.call_with_info(graph, *given)
+        (dw,) = ops.call(info.graph, rs.constant(1.0), inputs_dict=info.inputs_dict(site))
+        ops.scaled_add_(w, ops.collectives.replicated_all_reduce(dw, "mean"), b=-0.1)
+    assert ["[local-statistic]" in str(finding) for finding in rs.check(ir)] == [True] * found
