@@ -501,7 +501,7 @@ def test_aliases_and_absences():
 def test_starting_imports_no_slow_library():
     """Every rank pays for an import, and ml_dtypes alone takes longer than all the rest."""
     slow = {"ml_dtypes", "scipy", "torch", "rich", "jinja2", "joblib", "asyncio", "safetensors"}
-    code = "import sys, replicasim._cli; print(*sys.modules)"
+    code = "import sys, replicasim._cli, replicasim.session; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=300).split()
     assert "replicasim.session" in loaded
     assert not slow & set(loaded)
