@@ -8,6 +8,7 @@ reference is captured once, and all runs share one pool of ranks.
 """
 
 import argparse
+import pickle
 import random
 from collections import Counter
 from functools import cache, partial
@@ -28,23 +29,29 @@ def train(plan, mutation, dtype):
             print("Loss {:.4f}, gradient norm {:.4f}".format(*run.step(batch)))
 
 
-def captured(plan, mutation, dtype, replicas, steps):
+def captured(plan, mutation, dtype, replicas, steps, folder=None):
+    file = folder and folder / f"{plan}-{mutation}-{dtype}-{replicas}-{steps}.pickle"
+    if file and file.exists():
+        return pickle.loads(file.read_bytes())
     (journal,), printed = observe(partial(train, plan, mutation, dtype), replicas, steps, None)
     # Every plan has the same 16-bit constants, so each run can stand for the other.
     found = capture(journal, journal, steps, dropout=True)
     found.printed = printed
+    if file:
+        file.with_suffix(".part").write_bytes(pickle.dumps(found))
+        file.with_suffix(".part").replace(file)
     return found
 
 
 @cache
-def reference(plan, dtype, steps):
-    return captured(plan, None, dtype, 1, steps)
+def unmutated(plan, dtype, replicas, steps, folder):
+    return captured(plan, None, dtype, replicas, steps, folder)
 
 
-def compared(plan, mutation, dtype, steps=plans.STEPS):
+def compared(plan, mutation, dtype, steps=plans.STEPS, folder=None):
     with collector_paused():
-        subject = captured(plan, mutation, dtype, plans.REPLICAS, steps)
-        return judge(reference(plan, dtype, steps), subject, {}, every_line=False)
+        subject = captured(plan, mutation, dtype, plans.REPLICAS, steps, folder)
+        return judge(unmutated(plan, dtype, 1, steps, folder), subject, {}, every_line=False)
 
 
 def recorded_as(letter, names):

@@ -18,7 +18,7 @@ from replicasim._passes.finish import finish
 from replicasim._passes.inline.emitter import temporary
 from replicasim._passes.prune import prune
 from replicasim._program.program import Block, Program, Step
-from replicasim._program.storage import Buffer, View
+from replicasim._program.storage import Buffer, Lifetime, View
 from replicasim._support.arrays import Array, Call, as_float64
 
 # Over all steps and replicas. Past this, the largest intermediate tensors are left out.
@@ -39,12 +39,20 @@ class Keep(Op):
 
 
 class Nudge(Op):
-    """A copy in float64 that is moved by one rounding."""
+    """A copy in float64, which is moved by one rounding if `moves` is not zero."""
 
     strided = moves_data = True
 
-    def compute(self, x: Array) -> Array:
-        return nudged(x)
+    def compute(self, x: Array, moves: Array) -> Array:
+        return nudged(x) if moves else as_float64(x)
+
+
+class Widened(NamedTuple):
+    """A program in float64. By name, its constants for the exact run and for the nudged one."""
+
+    program: Program
+    exact: dict[str, Array]
+    nudged: dict[str, Array]
 
 
 class Tap(NamedTuple):
@@ -77,17 +85,12 @@ class Tapped:
     def native(self) -> Program:
         return self._program.in_each_role(finish)
 
-    def exact(self) -> Program:
-        return self._widened(_Widening(as_float64, Copy()))
-
-    def nudged(self, constant: Callable[[Array], Array]) -> Program:
-        """`constant` gives the values of each float constant."""
-        return self._widened(_Widening(constant, Nudge()))
-
-    def _widened(self, widening: "_Widening") -> Program:
+    def widened(self, nudge: Callable[[Array], Array]) -> Widened:
+        """`nudge` gives each float constant's values in the nudged run."""
+        widening = _Widening(nudge)
         slots = (replace(slot, view=widening.view(slot.view)) for slot in self._program.variables)
         program = replace(self._program.with_blocks(widening.block), variables=tuple(slots))
-        return program.in_each_role(finish)
+        return Widened(program.in_each_role(finish), widening.exact, widening.nudged)
 
     def _tapped(self, block: Block) -> Iterator[Step]:
         for step in block:
@@ -144,17 +147,27 @@ def _executions(block: Block, count: int) -> Iterator[tuple[Step, int]]:
 
 
 class _Widening:
-    def __init__(self, constant: Callable[[Array], Array], load: Op) -> None:
-        self._constant, self._load = constant, load
+    def __init__(self, nudge: Callable[[Array], Array]) -> None:
+        self._nudge = nudge
         self._buffers: dict[Buffer, Buffer] = {}
+        self.exact: dict[str, Array] = {}
+        self.nudged: dict[str, Array] = {}
+
+    def _constant(self, like: Buffer, exact: Array, nudged: Array) -> Buffer:
+        name = f"widened constant {len(self.exact)}"
+        self.exact[name], self.nudged[name] = exact, nudged
+        spec = TensorSpec(exact.shape, dtypes.float64)
+        return Buffer(name, spec, Lifetime.CONSTANT, like.placement, exact.copy())
 
     def view(self, view: View) -> View:
         buffer = view.buffer
         if not is_float(buffer.spec.dtype):
             return view
         if buffer not in self._buffers:
-            data = None if buffer.data is None else self._constant(buffer.data)
-            self._buffers[buffer] = replace(buffer, spec=_wide(buffer.spec), data=data)
+            wide, data = buffer, buffer.data
+            if data is not None:
+                wide = self._constant(buffer, as_float64(data), self._nudge(data))
+            self._buffers[buffer] = replace(wide, spec=_wide(buffer.spec))
         return View(self._buffers[buffer], view.window, view.name, _wide(view.spec), view.path)
 
     def block(self, block: Block) -> Iterator[Step]:
@@ -172,7 +185,8 @@ class _Widening:
             elif outputs != step.outputs and (step.op.stream_read or is_draw):
                 narrow = _like(step.outputs[0])
                 yield replace(step, outputs=(narrow,))
-                yield Step(self._load, (narrow,), outputs, step.source)
+                moves = self._constant(narrow.buffer, np.zeros(()), np.ones(())).whole()
+                yield Step(Nudge(), (narrow, moves), outputs, step.source)
             else:
                 yield replace(step, inputs=inputs, outputs=outputs).with_blocks(self.block)
 

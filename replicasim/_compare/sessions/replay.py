@@ -1,6 +1,6 @@
 """Giving a journal's commands again, to the three forms of its program."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -36,14 +36,25 @@ Held = list[dict[int, Array]]
 
 
 class _Replicas:
-    """Real replicas that hold one form of the program."""
+    """Real replicas that hold a program. Loading costs most, so two runs may take turns on them."""
+
+    def __init__(self, controller: Controller, loaded: Loaded, journal: Journal) -> None:
+        self.controller, self.loaded = controller, loaded
+        self.staging = HostStaging(HostStreams(journal.ir, loaded.program), loaded.program)
+        self.turn: object = None
+
+
+class _Run:
+    """One of the three runs. It has `constants` if it shares its replicas with another."""
 
     def __init__(
-        self, controller: Controller, loaded: Loaded, journal: Journal, cast: Callable[..., Array]
+        self,
+        replicas: _Replicas,
+        cast: Callable[..., Array],
+        constants: Mapping[str, Array] | None = None,
     ) -> None:
-        self._controller, self._loaded, self._cast = controller, loaded, cast
-        self._program = program = loaded.program
-        self._staging = HostStaging(HostStreams(journal.ir, program), program)
+        self._replicas, self._cast, self._constants = replicas, cast, constants
+        self._program = replicas.loaded.program
 
     def write(self, held: Held) -> None:
         floats = [is_float(slot.spec.dtype) for slot in self._program.variables]
@@ -53,14 +64,15 @@ class _Replicas:
     def read(self) -> Held:
         holders = self._program.replicas_holding()
         everyone = range(self._program.replicas)
-        return self._command(
-            "read", [[[p for p, h in enumerate(holders) if r in h]] for r in everyone]
-        )
+        rows = [[[p for p, h in enumerate(holders) if r in h]] for r in everyone]
+        # A replica in this process hands over its own memory, which the next turn overwrites.
+        return [{p: a.copy() for p, a in own.items()} for own in self._command("read", rows)]
 
     def run(self, command: Command) -> list[Kept]:
         if command.name == "step":
-            self._staging.inboxes[:] = command.rows[:, 0]
-            reports = self._controller.run(self._loaded, self._staging)
+            replicas = self._in_turn()
+            replicas.staging.inboxes[:] = command.rows[:, 0]
+            reports = replicas.controller.run(replicas.loaded, replicas.staging)
         else:
             reports = self._command("run", command.rows)
         if failure := failure_in(reports):
@@ -68,15 +80,22 @@ class _Replicas:
         return self._command("take_kept")
 
     def _command(self, name: str, rows: Sequence[Sequence[Any]] = ()) -> list[Any]:
-        return self._controller.command(self._loaded, name, rows)
+        replicas = self._in_turn()
+        return replicas.controller.command(replicas.loaded, name, rows)
+
+    def _in_turn(self) -> _Replicas:
+        if self._constants is not None and self._replicas.turn is not self:
+            self._replicas.turn = self
+            self._command("switch", [[self._constants]] * self._program.replicas)
+        return self._replicas
 
 
 @contextmanager
-def _loaded(program: Program, journal: Journal, cast: Callable[..., Array]) -> Iterator[_Replicas]:
+def _loaded(program: Program, journal: Journal) -> Iterator[_Replicas]:
     controller = controller_for(program)
     loaded = controller.load(program)
     try:
-        yield _Replicas(controller, loaded, journal, cast)
+        yield _Replicas(controller, loaded, journal)
     finally:
         controller.close(loaded)
 
@@ -87,10 +106,12 @@ def capture(journal: Journal, other: Journal, steps: int, dropout: bool) -> Capt
     with ExitStack() as stack, collector_paused():
         tapped = Tapped(journal.compiled.written.program, steps, dropout)
         constant = partial(_nudged_constant, shared=_half_mantissas(other.compiled.unmerged))
+        widened = tapped.widened(constant)
+        wide = stack.enter_context(_loaded(widened.program, journal))
         forms = [
-            stack.enter_context(_loaded(tapped.exact(), journal, as_float64)),
-            stack.enter_context(_loaded(tapped.nudged(constant), journal, nudged)),
-            stack.enter_context(_loaded(tapped.native(), journal, np.asarray)),
+            _Run(wide, as_float64, widened.exact),
+            _Run(wide, nudged, widened.nudged),
+            _Run(stack.enter_context(_loaded(tapped.native(), journal)), np.asarray),
         ]
         flow, states = _replay(journal.steps[:steps], forms, tapped)
     program = tapped.plain
@@ -123,7 +144,7 @@ def capture(journal: Journal, other: Journal, steps: int, dropout: bool) -> Capt
 
 
 def _replay(
-    steps: Sequence[Sequence[Command]], forms: Sequence[_Replicas], tapped: Tapped
+    steps: Sequence[Sequence[Command]], forms: Sequence[_Run], tapped: Tapped
 ) -> tuple[Dataflow, list[list[Captured]]]:
     program, native = tapped.plain, forms[-1]
     flow, states = Dataflow(tapped), list[list[Captured]]()

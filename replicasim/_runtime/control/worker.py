@@ -1,6 +1,7 @@
 """A rank's side of the host's commands."""
 
 import pickle
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ class Worker:
         self._groups: dict[int, Groups] = {}
         self._open_groups, self._close_groups = open_groups, close_groups
         self._blas_threads = blas_threads
+        self._modules_seen = 0
 
     def serve(self, channel: Channel) -> bool:
         """Wait for one command and carry it out. Returns False if it was to stop."""
@@ -82,6 +84,8 @@ class Worker:
 
     def limit_threads(self) -> None:
         """Limit every loaded BLAS library to this rank's share of the cores."""
-        if self._blas_threads:
+        # The search takes longer than loading a small program, and only an import adds a library.
+        if self._blas_threads and self._modules_seen != len(sys.modules):
+            self._modules_seen = len(sys.modules)
             for library in ThreadpoolController().select(user_api="blas").lib_controllers:
                 library.set_num_threads(min(library.num_threads, self._blas_threads))

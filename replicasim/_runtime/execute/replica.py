@@ -81,6 +81,8 @@ class BoundReplica:
         self._scratch_used = [0, 0]
         self._printed: list[str] = []
         self._kept: list[tuple[int, Array]] = []
+        self._constants: dict[str, Array] = {}
+        self._set_aside: Array | int = 0
 
         inbox = StreamStaging(program.inputs, program.host_transfers)
         outbox = StreamStaging(program.outputs, program.host_transfers)
@@ -122,6 +124,13 @@ class BoundReplica:
     def clear(self) -> None:
         """Forget all that lasts from run to run, as if newly loaded."""
         self._memory[Lifetime.PERSISTENT][:] = 0
+
+    def switch(self, constants: Mapping[str, Array]) -> None:
+        """Go over to the other of two runs that differ only in their state and these constants."""
+        memory = self._memory[Lifetime.PERSISTENT]
+        self._set_aside, memory[:] = memory.copy(), self._set_aside
+        for name in constants.keys() & self._constants.keys():
+            self._constants[name][...] = constants[name]
 
     def write(self, values: Mapping[int, Array]) -> None:
         """Set variables, given by their positions in the program. Any surplus is padding."""
@@ -188,6 +197,7 @@ class BoundReplica:
             buffer, window, dtype = view.buffer, view.window, view.buffer.spec.dtype.as_numpy()
             if buffer.data is not None:
                 memory, start = buffer.data, 0
+                self._constants[buffer.name] = memory
             else:
                 memory, start = self._memory[buffer.lifetime], self.program.memory.offsets[buffer]
             strides = [stride * dtype.itemsize for stride in window.strides]
