@@ -14,9 +14,10 @@ def reachable(
     pending = list(start)
     found = set(pending)
     for tensor in pending:
-        new = [other for other in neighbours(tensor) if other not in found]
-        found.update(new)
-        pending += new
+        for other in neighbours(tensor):
+            if other not in found:
+                found.add(other)
+                pending.append(other)
     return found
 
 

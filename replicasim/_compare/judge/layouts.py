@@ -100,7 +100,7 @@ def _cuts(index: Array, part: Shape, pieces: int, declared: Declared | None) -> 
         if pieces % tiles or (tiles == 1 and index.shape == part):
             continue
         padding = [(0, c * p - e) for c, p, e in zip(counts, part, index.shape, strict=True)]
-        padded = np.pad(index, padding, constant_values=PADDING)
+        padded = np.pad(index, padding, constant_values=PADDING) if np.any(padding) else index
         interleaved = _divisors(part[axes[0]]) if len(axes) == 1 else [1]
         for blocks in [declared.blocks] if declared else interleaved:
             if axes and part[axes[0]] % blocks:
@@ -147,14 +147,26 @@ def wholes(parts: Sequence[Array]) -> Iterator[Array]:
         yield np.stack(parts, 1)
 
 
-def nearest(found: Array, expected: Array) -> Array:
-    """For each column of `found`, the closest of `expected`. Earlier rows count for more."""
-    # Ranks import this package, and should not pay for SciPy.
-    from scipy.spatial import KDTree
+class Columns:
+    """Columns of values, among which the closest to others is found. Early rows count for more."""
 
-    sizes = np.sqrt(np.mean(np.minimum(expected**2, 1e100), axis=1, keepdims=True))
-    weights = 0.01 ** np.arange(len(sizes)).clip(0, 3)[:, None] / np.where(sizes, sizes, 1)
-    # A tree is slow to search among many equal points.
-    points, first = np.unique((expected * weights).T.clip(-1e100, 1e100), axis=0, return_index=True)
-    closest: Array = first[KDTree(points).query((found * weights).T.clip(-1e100, 1e100))[1]]
-    return closest
+    def __init__(self, values: Array) -> None:
+        # Ranks import this package, and should not pay for SciPy.
+        from scipy.spatial import KDTree
+
+        self.values = values
+        sizes = np.sqrt(np.mean(np.minimum(values**2, 1e100), axis=1, keepdims=True))
+        self._weights = 0.01 ** np.arange(len(sizes)).clip(0, 3)[:, None] / np.where(sizes, sizes, 1)
+        # A tree is slow to search among many equal points.
+        points = self._points(values)
+        order = np.lexsort(points.T)
+        self._firsts = order[np.append(True, np.diff(points[order], axis=0).any(axis=1))]
+        self._tree = KDTree(points[self._firsts], balanced_tree=False)
+
+    def _points(self, values: Array) -> Array:
+        points: Array = (values * self._weights).T.clip(-1e100, 1e100)
+        return points
+
+    def nearest(self, found: Array) -> Array:
+        closest: Array = self._firsts[self._tree.query(self._points(found))[1]]
+        return closest

@@ -1,5 +1,6 @@
 """When two arrays count as equal."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -29,11 +30,12 @@ def is_ordinary(values: Array) -> Array:
 
 
 def rms(values: Array) -> float:
-    return float(np.sqrt(np.vdot(values, values) / max(values.size, 1)))
+    return math.sqrt(float(np.vdot(values, values)) / max(values.size, 1))
 
 
 def size_of(values: Array) -> float:
-    return rms(np.where(is_ordinary(values), values, 0))
+    size = rms(values)
+    return size if size < _HUGE / 1e40 else rms(np.where(is_ordinary(values), values, 0))
 
 
 def tolerance(size: float, noise: float) -> float:
@@ -85,7 +87,7 @@ class Pool:
     def has_all(self, values: Array, noise: float = 0) -> bool:
         # Most searches fail, and one value or a few show it.
         flat = values.ravel()
-        if flat.size and not self.has(flat[flat.size // 3], noise):
+        if flat.size and not self.has(flat.item(flat.size // 3), noise):
             return False
         few = flat.size > 256 and not self.has(flat[:: flat.size // 16], noise).all()
         return not few and bool(self.has(flat, noise).all())

@@ -19,7 +19,7 @@ from replicasim._compare.judge.counterparts import (
     finite_values,
     totals_by_term,
 )
-from replicasim._compare.judge.graph import Graph
+from replicasim._compare.judge.graph import Graph, reachable
 from replicasim._compare.judge.numbers import is_rounding, is_varied, joined, tolerance
 from replicasim._compare.judge.wording import Groups, group_name, groups_among, sums
 from replicasim._support.arrays import Array
@@ -74,6 +74,10 @@ class Relations:
             self._untried.remove(tensor)
             self._known[tensor] = self._scaled(tensor) or self._known[tensor]
         return self._known[tensor]
+
+    def behind(self, tensors: Sequence[Captured]) -> set[Captured]:
+        """These, and what they were made from, as far back as that does not match."""
+        return reachable(tensors, lambda t: (p for p in t.parents if not self.matches(p)))
 
     def ways(self, tensor: Captured) -> list[Groups]:
         if (replicas := tuple(tensor.values)) not in self._ways:

@@ -10,7 +10,7 @@ from replicasim._compare.capture import Capture, Kind
 from replicasim._compare.comparison import Result, Status
 from replicasim._compare.judge.graph import Graph
 from replicasim._compare.judge.histories import Fit, History, Outcome, side_by_side
-from replicasim._compare.judge.layouts import Declared, Layout, nearest, regular_layouts, wholes
+from replicasim._compare.judge.layouts import Columns, Declared, Layout, regular_layouts, wholes
 from replicasim._compare.judge.numbers import close, joined
 from replicasim._compare.judge.wording import How, groups_among, how_differs, sums
 from replicasim._support.arrays import Array
@@ -90,11 +90,11 @@ class Variables:
         """
         if ours.variable.accumulates or any(part[0].any() for part in ours.parts.values()):
             return ours.variable.accumulates
-        readers = self._graph.descendants(ours.states[:1])
-        writers = self._graph.ancestors(ours.states[1:2])
-        if any(sum(parent in readers for parent in tensor.parents) > 1 for tensor in writers):
+        if not (max(ours.pieces) > 0 or ours.variable.is_exchanged):
             return False
-        return max(ours.pieces) > 0 or ours.variable.is_exchanged
+        readers = self._graph.descendants(ours.states[:1])
+        joins = {t for t in readers if sum(parent in readers for parent in t.parents) > 1}
+        return self._graph.descendants(joins).isdisjoint(ours.states[1:2])
 
     def _reduced_fits(self, ours: History, theirs: History, kind: str | None) -> Iterator[Fit]:
         total, noise = np.sum(theirs.distinct, axis=0), ours.noise + theirs.noise
@@ -118,8 +118,9 @@ class Variables:
         self, ours: Mapping[History, Fit | None], theirs: Sequence[History]
     ) -> list[Outcome]:
         """Match single elements by their histories, whichever variables hold them."""
-        if theirs:
-            pool = side_by_side(part for history in theirs for part in history.distinct)
+        if theirs and ours:
+            parts = [part for history in theirs for part in history.distinct]
+            pool = Columns(side_by_side([*parts, np.zeros((len(parts[0]), 1))]))
             noise = np.max([history.noise for history in theirs], axis=0)
         for history, regular in ours.items():
             fit, is_sure = None, False
@@ -138,13 +139,12 @@ class Variables:
                 missing.append(Outcome(Result(history.name, "variable", "not compared", how=how)))
         return missing
 
-    def _closest(self, ours: History, pool: Array, noise: Array) -> tuple[Fit, bool]:
+    def _closest(self, ours: History, pool: Columns, noise: Array) -> tuple[Fit, bool]:
         """The best fit of any order, and whether the order is more than a guess."""
-        padded = np.concatenate([pool, np.zeros((len(pool), 1))], axis=1)
-        index = nearest(side_by_side(ours.parts.values()), padded)
+        index = pool.nearest(side_by_side(ours.parts.values()))
         indices = np.split(index, np.cumsum([part[0].size for part in ours.parts.values()])[:-1])
         fit = Fit.under(
-            Layout(_ANY, indices), padded, ours.parts, range(len(indices)), noise + ours.noise
+            Layout(_ANY, indices), pool.values, ours.parts, range(len(indices)), noise + ours.noise
         )
         firsts = list(dict.fromkeys(int(own[0]) for own in indices))
         is_orderly = all(a < b for a, b in pairwise(firsts)) and all(
@@ -157,7 +157,7 @@ class Variables:
     def _is_covered(self, theirs: History, ours: Sequence[History]) -> bool:
         wanted = side_by_side(theirs.distinct)
         held = side_by_side([np.zeros((len(wanted), 1)), *(p for h in ours for p in h.distinct)])
-        return all(map(close, held[:, nearest(wanted, held)], wanted, 2 * theirs.noise))
+        return all(map(close, held[:, Columns(held).nearest(wanted)], wanted, 2 * theirs.noise))
 
     def _settle(self, ours: History, regular: Fit | None, fit: Fit | None, is_sure: bool) -> None:
         theirs = self._partners.get(ours)
@@ -195,10 +195,9 @@ class Variables:
 
     def _is_counter(self, ours: History) -> bool:
         """Whole numbers that no data and no other replica affects, as of micro-batches."""
-        sources = self._graph.ancestors(ours.states)
         return all((part == np.rint(part)).all() for part in ours.parts.values()) and not any(
             t.over or t.kind is Kind.INPUT or (t.kind is Kind.VARIABLE and t.name != ours.name)
-            for t in sources
+            for t in self._graph.ancestors(ours.states)
         )
 
     def _judge(self, ours: History, fit: Fit) -> None:
