@@ -1,20 +1,25 @@
 """How many mutations `compare` finds, of those that the oracle says change the results.
 
-    python -m benchmarks.mutations.comparing [--dtype bf16] [--start J] [--sample K] [PLAN ...]
+    python -m benchmarks.mutations.comparing [--dtype bf16] [--sample K] [--keep DIR] [PLAN ...]
 
 The unmutated plans and the harmless mutations come first, and must agree over every step. Most
 of the rest differ in their first step, so that is compared alone before all the steps are. A plan's
-reference is captured once, and all runs share one pool of ranks.
+reference is captured once, and all runs share one pool of ranks. With --keep, a sweep can be
+resumed, or judged again with nothing run. Empty that folder after a change outside the judge.
 """
 
 import argparse
 import pickle
 import random
+import re
 from collections import Counter
+from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 
 import replicasim as rs
 from benchmarks.mutations import oracle, plans
+from replicasim._compare.judge.graph import Graph
 from replicasim._compare.judge.verdict import judge
 from replicasim._compare.sessions.journal import observe
 from replicasim._compare.sessions.replay import capture
@@ -74,38 +79,52 @@ def in_rounds(changing):
     return [entry[1:] for entry in sorted(keyed, key=lambda entry: entry[0])]
 
 
-def naming(difference, mutation):
-    """Whether the finding gives the mutated collective's line."""
-    source = mutation.node.source
-    if (difference.file, difference.line) == (source.file, source.line):
-        return "at its line"
-    return "mentions its line" if str(source) in str(difference) else "elsewhere"
+def beside(plan, collective, folder):
+    """The lines that make a collective's operand or read its result, in the unmutated plan."""
+    graph = Graph(unmutated(plan, "fp32", plans.REPLICAS, 1, folder))
+    site = str(collective.source), collective.op.label
+    calls = [t for t in graph.order if (str(t.site.source), t.site.op) == site]
+    return {str(t.site.source) for call in calls for t in (*call.parents, *graph.children[call])}
 
 
-def trials(names, dtype, start, count):
+def naming(difference, plan, number, folder=None):
+    """Whether the finding gives the mutated line.
+
+    A program that lacks a collective has no such line. Those on each side of the gap stand for it.
+    """
+    mutation = listed(plan)[number]
+    lines = {str(mutation.node.source)}
+    if mutation.kind == "drop":
+        lines |= beside(plan, mutation.node, folder)
+    named, *others = re.findall(r"\w+\.py:\d+", str(replace(difference, stack=())))
+    return "at its line" if named in lines else "mentions it" if lines & {*others} else "elsewhere"
+
+
+def trials(names, dtype, count, folder):
     """For each: its plan, its number, the comparison, and what it is counted as."""
-    if not start:
-        for plan, number in [(p, None) for p in names] + recorded_as(oracle.HARMLESS, names):
-            found = compared(plan, number, dtype)
-            yield plan, number, found, ("unmutated" if number is None else "harmless",)
-    changing = recorded_as(oracle.CHANGES, names)
-    for plan, number in in_rounds(changing)[start:][:count]:
-        found, mutation = compared(plan, number, dtype, steps=1), listed(plan)[number]
+    for plan, number in [(p, None) for p in names] + recorded_as(oracle.HARMLESS, names):
+        found = compared(plan, number, dtype, folder=folder)
+        yield plan, number, found, ("unmutated" if number is None else "harmless",)
+    for plan, number in in_rounds(recorded_as(oracle.CHANGES, names))[:count]:
+        found = compared(plan, number, dtype, 1, folder)
         if found.verdict != "differ":
-            found = compared(plan, number, dtype)
-        where = naming(found.difference, mutation) if found.difference else "missed"
-        yield plan, number, found, (mutation.kind, where)
+            found = compared(plan, number, dtype, folder=folder)
+        is_found = found.verdict == "differ"
+        where = naming(found.difference, plan, number, folder) if is_found else "missed"
+        yield plan, number, found, (listed(plan)[number].kind, where)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("plans", nargs="*", default=list(plans.PLANS), metavar="PLAN")
     parser.add_argument("--dtype", default="fp32", choices=("fp32", "bf16"))
-    parser.add_argument("--start", type=int, default=0, metavar="J", help="resume after J of them")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="store and reuse the runs there")
     parser.add_argument("--sample", type=int, metavar="K", help="only K that change the results")
     args = parser.parse_args()
+    if args.keep:
+        args.keep.mkdir(parents=True, exist_ok=True)
     counts = Counter()
-    for plan, number, found, tags in trials(args.plans, args.dtype, args.start, args.sample):
+    for plan, number, found, tags in trials(args.plans, args.dtype, args.sample, args.keep):
         counts[found.verdict, *tags] += 1
         said = " ".join(str(found.difference or "").split())
         mutation = "" if number is None else listed(plan)[number]

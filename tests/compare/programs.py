@@ -233,14 +233,32 @@ def two_stages(mistake=None):
         session.run({stream: copied(rng.normal(size=(4, 3)))})
 
 
-def total_of_rows(read):
-    """Each replica sends its own sum, and the script prints what `read` makes of them."""
+def total_of_rows(read, how="sum"):
+    """Each replica sends a figure for its own rows, and the script prints what `read` makes."""
     n, ir, rng = start()
     with ir.main_graph:
         stream = rs.h2d_stream((8 // n,), rs.float32, "x")
-        total = send(ops.sumsquare(ops.host_load(stream)), "total")
+        squares = ops.sumsquare(ops.host_load(stream))
+        total = send(squares if how == "sum" else squares / (8 // n), "total")
     with rs.Session(ir) as session:
         print(read(session.run({stream: shared_out(rng.normal(size=8))})[total].ravel()))
+
+
+def row_parallel(mistake):
+    """Row parallel, and then dropout with a seed for each replica."""
+    n, ir, rng = start()
+    with ir.main_graph:
+        x = cut_variable(shared_out(rng.normal(size=(6, 4)), 1), "x")
+        w = cut_variable(shared_out(rng.normal(size=(4, 3))), "w")
+        y = x @ w
+        y = y * 0.3
+        if mistake != "no reduction":
+            y = cc.replicated_all_reduce(y, "mean" if mistake == "mean" else "add")
+        seeds = rs.create_seeds(3, replicas=n)
+        y = ops.dropout(y, cut_variable(seeds, "seed", rs.uint32), 0.5)
+        ops.scaled_add_(w, x.T @ ops.tanh(y), b=-0.1)
+    with rs.Session(ir) as session:
+        session.run()
 
 
 def unusual(how):

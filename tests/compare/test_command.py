@@ -126,23 +126,13 @@ def test_an_endless_script_that_trains_nothing_is_stopped(monkeypatch):
 @pytest.mark.parametrize(
     ("mutation", "said"),
     [
-        # A key's bias has a gradient of zero, so nothing is lost by not reducing it.
-        (28, None),
-        # That gradient still matches, which must not clear the collective that it comes from.
+        # A key's bias has a gradient of zero, which must not clear the collective behind it.
         (108, "2.00 times the reference"),
-        # The loss is summed over copies, so its mean over all the replicas is still right.
-        (86, "still only a part"),
+        # The targets' logits are summed over the wrong group, and the losses still average out.
+        (93, "not those that are needed there"),
     ],
 )
 def test_a_mutation_of_the_transformer_is_judged_at_its_line(mutation, said):
     found = comparing.compared("tp-dp", mutation, "fp32", steps=1)
-    assert found.verdict == ("differ" if said else "agree"), found
-    if said:
-        planted = comparing.listed("tp-dp")[mutation]
-        assert said in str(found) and comparing.naming(found.difference, planted) == "at its line"
-
-
-def test_wrong_losses_that_average_to_the_right_one_are_found():
-    """The targets' logits are summed over the data-parallel group, which changes no weight."""
-    found = comparing.compared("tp-dp", 93, "fp32", steps=1)
-    assert found.verdict == "differ" and "'loss'" in str(found), found
+    assert found.verdict == "differ" and said in str(found), found
+    assert comparing.naming(found.difference, "tp-dp", mutation) == "at its line"

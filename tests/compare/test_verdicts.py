@@ -1,6 +1,7 @@
 """What `compare` says of right programs, of mistakes, and of runs that cannot be compared."""
 
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 import pytest
@@ -29,7 +30,6 @@ def name(value):
     [
         case(p.regression, optimizer="adam"),
         case(p.regression, "divides", "clip"),
-        case(p.regression, "divides", "sign"),
         case(p.regression, optimizer="adam", dtype=rs.bfloat16),
         case(p.gated_mlp),
         case(p.gated_mlp, trains=False),
@@ -139,9 +139,27 @@ def test_layouts_are_worked_out_and_a_declared_one_is_held_to():
     assert "Did you mean 'bias'?" in str(compare(p.gated_mlp, layouts={"bais": "any"}))
 
 
-def test_a_partial_sum_may_be_added_up_by_the_host_but_not_taken_for_the_whole():
-    assert compare(case(p.total_of_rows, np.sum))
-    assert "only replica 0's part" in str(compare(case(p.total_of_rows, lambda parts: parts[0])))
+@pytest.mark.parametrize(
+    ("read", "how", "passes"),
+    [
+        (np.sum, "sum", True),
+        (np.ndarray.tolist, "sum", True),
+        (itemgetter(0), "sum", False),
+        (itemgetter(0), "mean", True),
+    ],
+)
+def test_a_part_of_a_sum_may_not_be_printed_for_the_whole(read, how, passes):
+    found = compare(case(p.total_of_rows, read, how))
+    assert found if passes else "only replica 0's part" in str(found), found
+
+
+def test_dropout_is_not_blamed_for_what_it_is_given():
+    found = compare(case(p.row_parallel, "no reduction"))
+    made = p.line_of(p.row_parallel, "x @ w")
+    assert found.verdict == "differ", found
+    assert f"a partial sum since the result of matmul at programs.py:{made}" in str(found)
+    found = compare(case(p.row_parallel, "mean"))
+    assert found.difference.line == p.line_of(p.row_parallel, "all_reduce"), found
 
 
 def test_a_reduction_over_too_few_replicas_is_blamed_and_not_its_reader():

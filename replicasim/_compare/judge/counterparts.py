@@ -30,7 +30,9 @@ class Match(Enum):
     DIFFERENT = "different"
 
 
-MATCHING = (Match.EQUAL, Match.PIECES, Match.PARTIAL)
+WHOLE = (Match.EQUAL, Match.PIECES)
+MATCHING = (*WHOLE, Match.PARTIAL)
+OFF = (Match.REORDERED, Match.SCALED, Match.DIFFERENT)
 
 
 class Counterpart:

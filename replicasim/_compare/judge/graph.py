@@ -66,8 +66,12 @@ class Graph:
     def is_running_sum(self, tensor: Captured) -> bool:
         """Whether only the same op reads it again, as with all but an accumulator's last value."""
         site, children = tensor.site, self.children[tensor]
-        return bool(children) and all(
-            (child.step, child.site.line, child.site.stack[:1])
-            == (tensor.step, site.line, site.stack[:1])
-            for child in children
+        return (
+            bool(children)
+            and not tensor.over
+            and all(
+                (child.step, child.site.line, child.site.stack[:1])
+                == (tensor.step, site.line, site.stack[:1])
+                for child in children
+            )
         )

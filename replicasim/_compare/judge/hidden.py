@@ -48,7 +48,7 @@ def is_same_function(tensor: Captured, relations: Relations) -> bool:
     given = [
         finite(joined(p.values.values())) for p in tensor.parents if p not in relations.ours.learnt
     ]
-    for counterpart in relations.at_same_place(tensor)[:1]:
+    for counterpart in relations.places.same(tensor)[:1]:
         for twin in counterpart.tensors[:64]:
             theirs = [
                 a
@@ -105,7 +105,7 @@ def _is_wrong_statistic(operand: Captured, hider: Captured, relations: Relations
         for t in relations.ours.at[hider.step, hider.site]
         if t.values.keys() == hider.values.keys()
     ]
-    theirs = relations.at_same_place(hider)[0].tensors
+    theirs = relations.places.same(hider)[0].tensors
     if len(own) != len(theirs) or not hider.size:
         return False
     twin = theirs[own.index(hider)]

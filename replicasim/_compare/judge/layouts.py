@@ -156,7 +156,8 @@ class Columns:
 
         self.values = values
         sizes = np.sqrt(np.mean(np.minimum(values**2, 1e100), axis=1, keepdims=True))
-        self._weights = 0.01 ** np.arange(len(sizes)).clip(0, 3)[:, None] / np.where(sizes, sizes, 1)
+        ranks = np.arange(len(sizes)).clip(0, 3)[:, None]
+        self._weights = 0.01**ranks / np.where(sizes, sizes, 1)
         # A tree is slow to search among many equal points.
         points = self._points(values)
         order = np.lexsort(points.T)

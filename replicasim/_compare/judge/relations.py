@@ -14,6 +14,7 @@ import numpy as np
 from replicasim._compare.capture import Captured, Kind, Values
 from replicasim._compare.judge.counterparts import (
     MATCHING,
+    WHOLE,
     Counterpart,
     Match,
     finite_values,
@@ -21,6 +22,7 @@ from replicasim._compare.judge.counterparts import (
 )
 from replicasim._compare.judge.graph import Graph, reachable
 from replicasim._compare.judge.numbers import is_rounding, is_varied, joined, tolerance
+from replicasim._compare.judge.places import Places
 from replicasim._compare.judge.wording import Groups, group_name, groups_among, sums
 from replicasim._support.arrays import Array
 
@@ -48,15 +50,14 @@ class Relations:
     def __init__(self, ours: Graph, theirs: Graph, unmatched: Collection[Captured]) -> None:
         """`unmatched` are the inputs and first values that are not the reference's."""
         self.ours, self.theirs, self._unmatched = ours, theirs, unmatched
+        self.places = Places(theirs)
         self._known: dict[Captured, Relation] = {}
         # Those that do not match, and have not yet been tried for a factor, which takes longer.
         self._untried: set[Captured] = set()
         self._forms = lru_cache(1)(lambda t: _Forms(finite_values(t), self.ways(t)))
-        self._counterparts: dict[Hashable, Counterpart] = {}
         self._ways: dict[tuple[int, ...], list[Groups]] = {}
         self._totals: dict[Hashable, dict[Captured, list[tuple[Values, int]]]] = {}
         self._of_totals: dict[tuple[int, Counterpart], Relation | None] = {}
-        self._indices: dict[int, tuple[Array, Array, list[Counterpart]]] = {}
         counts: set[float] = {
             ours.capture.replicas,
             *(g.size for c in (ours, theirs) for g in c.capture.groupings),
@@ -68,6 +69,10 @@ class Relations:
         if tensor not in self._known:
             self._known[tensor] = self._relate(tensor)
         return self._known[tensor].match in MATCHING
+
+    def is_whole(self, tensor: Captured) -> bool:
+        """Whether it is the reference's tensor or pieces of it, and not a term of a sum."""
+        return self.matches(tensor) and self._known[tensor].match in WHOLE
 
     def __getitem__(self, tensor: Captured) -> Relation:
         if not self.matches(tensor) and tensor in self._untried:
@@ -84,15 +89,18 @@ class Relations:
             self._ways[replicas] = groups_among(self.ours.capture, replicas)
         return self._ways[replicas]
 
-    def at_same_place(self, tensor: Captured) -> list[Counterpart]:
-        """From the same call stack, and from the same line."""
-        keys = ((tensor.step, tensor.site), (tensor.step, tensor.site.line))
-        return [self._counterpart(key) for key in keys if key in self.theirs.at]
-
-    def _counterpart(self, key: tuple[int, Hashable]) -> Counterpart:
-        if key not in self._counterparts:
-            self._counterparts[key] = Counterpart(self.theirs, self.theirs.at[key])
-        return self._counterparts[key]
+    def multiple(self, tensor: Captured) -> Relation | None:
+        """If it is a tensor of any line, or pieces of one, times a count of replicas."""
+        flat = self._forms(tensor).flat
+        peak = _peak(flat) if flat.size else 0.0
+        if peak.is_integer() or is_rounding(abs(peak), tensor.noise):
+            return None
+        for factor in self._factors:
+            whole, noise = flat / factor, tensor.noise / factor
+            for place in self.places.holding(tensor, np.array([peak / factor])):
+                if place.pool.has_all(whole, noise) and not place.pool.has_by_chance(whole, noise):
+                    return Relation(Match.SCALED, place, factor)
+        return None
 
     def _relate(self, tensor: Captured) -> Relation:
         if tensor.kind is not Kind.INTERMEDIATE:
@@ -120,25 +128,15 @@ class Relations:
         return Relation(Match.DIFFERENT, places[0]) if places else Relation(Match.UNMATCHED)
 
     def _places(self, tensor: Captured) -> list[Counterpart]:
-        return self.at_same_place(tensor) or self._by_dataflow(tensor)
+        if same := self.places.same(tensor):
+            return same
+        operands = self._of_operands(tensor)
+        return operands if tensor.over else self.places.reading(operands, tensor)
 
     def _of_operands(self, tensor: Captured) -> list[Counterpart]:
         parents = tensor.parents[:4]
         known = (self._known[parent].counterpart for parent in parents if parent in self._known)
-        return [c for p in parents for c in self.at_same_place(p)[:1]] or [*filter(None, known)]
-
-    def _by_dataflow(self, tensor: Captured) -> list[Counterpart]:
-        """For a line that the reference does not run: what it does with the same operands."""
-        operands = self._of_operands(tensor)
-        if tensor.over:
-            return operands
-        readers = (child for c in operands for t in c.tensors for child in self.theirs.children[t])
-        keys = {
-            (r.step, r.site): None
-            for r in readers
-            if r.site.op == tensor.site.op and r.step == tensor.step
-        }
-        return [self._counterpart(key) for key in keys if key in self.theirs.at][:2]
+        return [c for p in parents for c in self.places.same(p)[:1]] or [*filter(None, known)]
 
     def _as_it_is(self, tensor: Captured, counterpart: Counterpart) -> Relation | None:
         forms = self._forms(tensor)
@@ -154,12 +152,9 @@ class Relations:
 
     def _as_variable(self, tensor: Captured) -> Relation | None:
         """A weight that is gathered from its shards is a variable in the reference."""
-        if (key := (tensor.step, Kind.VARIABLE)) not in self._counterparts:
-            if not (variables := self.theirs.capture.variables):
-                return None
-            states = [variable.states[tensor.step - 1] for variable in variables]
-            self._counterparts[key] = Counterpart(self.theirs, states)
-        held, flat = self._counterparts[key], self._forms(tensor).flat
+        if not (held := self.places.variables(tensor.step)):
+            return None
+        flat = self._forms(tensor).flat
         relation = self._as_it_is(tensor, held)
         return relation if relation and not held.pool.has_by_chance(flat, tensor.noise) else None
 
@@ -198,7 +193,7 @@ class Relations:
         forms += [(f"mean over {group_name(g)}", t / len(g[0])) for g, t in own.sums]
         places = self._places(tensor) or self._of_operands(tensor)
         for counterpart, (reduction, whole) in product(places, forms) if tensor.roundoff else ():
-            if is_rounding(abs(peak := whole[np.abs(whole).argmax()]), tensor.noise):
+            if is_rounding(abs(peak := _peak(whole)), tensor.noise):
                 continue
             factors = np.array(self._factors)
             if is_varied(whole):
@@ -209,7 +204,7 @@ class Relations:
             likely = counterpart.pool.has(
                 np.append(few, peak) / factors[:, None], tensor.noise
             ).all(axis=1)
-            for factor in factors[likely].tolist():
+            for factor in factors[likely & (abs(factors - 1) > 1e-6)].tolist():
                 if counterpart.pool.has_all(whole / factor, tensor.noise / abs(factor)):
                     return Relation(Match.SCALED, counterpart, factor, reduction)
         return None
@@ -219,28 +214,17 @@ class Relations:
         own = self._forms(tensor)
         if not is_varied(own.flat):
             return None
-        if tensor.step not in self._indices:
-            sites = {
-                (t.step, t.site.line) for t in self.theirs.capture.tensors if t.step == tensor.step
-            }
-            places = [self._counterpart(key) for key in sorted(sites & self.theirs.at.keys())]
-            flat = [joined(counterpart.own) for counterpart in places]
-            order = np.argsort(every := joined(flat))
-            owners = np.repeat(np.arange(len(flat), dtype=np.int32), [a.size for a in flat])
-            self._indices[tensor.step] = every[order], owners[order], places
-        every, owners, places = self._indices[tensor.step]
         forms = [own.flat, *(t / d for g, t in own.sums for d in (1, len(g[0])))]
-        peaks = np.array([form[np.abs(form).argmax()] for form in forms])
-        starts, ends = (every.searchsorted(peaks + side * 1e-6 * np.abs(peaks)) for side in (-1, 1))
-        for owner in dict.fromkeys(
-            o for a, b in zip(starts, ends, strict=True) for o in owners[a:b][:8].tolist()
-        ):
-            place = places[owner]
+        for place in self.places.holding(tensor, np.array([*map(_peak, forms)])):
             relation = self._as_it_is(tensor, place) or self._reduced(tensor, place)
             is_sure = relation and relation.match is not Match.UNKNOWN
             if is_sure and not place.pool.has_by_chance(own.flat, tensor.noise):
                 return relation
         return None
+
+
+def _peak(values: Array) -> float:
+    return float(values[np.abs(values).argmax()])
 
 
 def _as_total(forms: _Forms, count: int, counterpart: Counterpart, noise: float) -> Relation | None:

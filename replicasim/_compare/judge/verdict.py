@@ -6,7 +6,7 @@ from functools import partial
 
 from replicasim._compare.capture import Capture, Captured, Kind
 from replicasim._compare.comparison import Comparison, Difference, Line, Result, Verdict
-from replicasim._compare.judge.blame import Trail, shares_masks
+from replicasim._compare.judge.blame import explained
 from replicasim._compare.judge.counterparts import MATCHING, Match
 from replicasim._compare.judge.graph import Graph
 from replicasim._compare.judge.hidden import hidden_differences
@@ -15,7 +15,9 @@ from replicasim._compare.judge.inputs import Mismatch, mismatches
 from replicasim._compare.judge.layouts import Declared
 from replicasim._compare.judge.outputs import Outputs
 from replicasim._compare.judge.precision import precision_faults, precision_notes
+from replicasim._compare.judge.randomness import random_cause, shares_masks
 from replicasim._compare.judge.relations import Relations
+from replicasim._compare.judge.trail import Trail
 from replicasim._compare.judge.variables import Variables
 from replicasim._compare.judge.wording import difference_at, named
 from replicasim._support.source import Source
@@ -67,20 +69,20 @@ def _objections(
     outcomes: Sequence[Outcome], relations: Relations, unmatched: Mapping[Captured, Mismatch]
 ) -> Iterator[tuple[Verdict, Difference]]:
     """The reasons not to pass, the most telling first."""
-    explain = partial(_explained, relations, unmatched)
+    explain = partial(_outside_cause, relations, unmatched)
     if differing := [outcome for outcome in outcomes if outcome.result.status == "differs"]:
         step = min(outcome.tensors[0].step for outcome in differing)
         hows = {t: o.how for o in differing for t in o.tensors if o.how and t.step == step}
         trail = Trail(list(hows), relations)
         cause = explain(trail, list(hows)) if step else None
-        yield cause or ("differ", trail.explained(hows))
+        yield cause or ("differ", explained(trail, relations, hows))
     for operand, hider in hidden_differences(relations):
         trail = Trail([operand], relations)
         hides = (
             f"The {hider.site.op} at {hider.site.source} hides this from the variables, with this "
             "data."
         )
-        yield explain(trail, [operand]) or ("differ", trail.explained({}, hides))
+        yield explain(trail, [operand]) or ("differ", explained(trail, relations, {}, hides))
     for fault in precision_faults(relations.ours, relations.theirs):
         yield "differ", fault
     results = [outcome.result for outcome in outcomes]
@@ -95,7 +97,7 @@ def _objections(
         yield "not compared", Difference("nothing-to-compare", message)
 
 
-def _explained(
+def _outside_cause(
     relations: Relations,
     unmatched: Mapping[Captured, Mismatch],
     trail: Trail,
@@ -103,7 +105,7 @@ def _explained(
 ) -> tuple[Verdict, Difference] | None:
     """The cause of a difference, if it is the runs' data or their random numbers."""
     graph = relations.ours
-    sources, near = graph.ancestors(ends), trail.behind([trail.first])
+    sources, near = graph.ancestors(ends), relations.behind([trail.first])
     for tensor in graph.in_order(unmatched):
         _, how, is_data = unmatched[tensor]
         if how and tensor in (sources if is_data else near):
@@ -115,7 +117,7 @@ def _explained(
                 )
             message = f"the runs did not get the same global data: {named(tensor)} {how}."
             return "not compared", difference_at(tensor, "different-data", message, *advice)
-    if not (random := trail.random_cause()):
+    if not (random := random_cause(trail.first, relations)):
         return None
     if fault := shares_masks(random, relations):
         message = f"{named(random)} is not the reference's: {fault}."
