@@ -98,9 +98,10 @@ def _how(ours: Sequence[Array], theirs: Sequence[Array]) -> tuple[str | None, bo
             return "has the reference's values, but not its rows", True
     if is_varied(expected):
         return None, False
-    counts, usual = (
-        np.unique(a[a != 0].astype(np.float32), return_counts=True)[1] for a in (found, expected)
-    )
+    # What stands for an infinity, as in an attention mask, is too large for float32.
+    with np.errstate(over="ignore"):
+        rounded = [a[a != 0].astype(np.float32) for a in (found, expected)]
+    counts, usual = (np.unique(values, return_counts=True)[1] for values in rounded)
     if len(counts) != len(usual) or (counts * usual.sum() != usual * counts.sum()).any():
         return "has the reference's values, but not as often", False
     return None, False
