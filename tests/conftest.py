@@ -6,6 +6,7 @@ A test that does not belong in a run is deselected, so a skip always means that 
 """
 
 import os
+import re
 import sys
 
 import pytest
@@ -15,6 +16,14 @@ from replicasim._runtime.launch import environment, launcher, pytest_plugin
 
 # These run only when `-m` names them, as in `pytest -m hub`.
 ON_REQUEST = {"hub", "huge", "slurm"}
+
+# Most tests of these folders and files start a job, a browser or PyTorch, which takes seconds.
+SLOW = re.compile(
+    r"tests/(cli|compare|examples|planning|pytorch|runtime)/"
+    r"|tests/reports/test_(finding_things|.*_in_browser)"
+    r"|tests/session/test_(forks|threads)"
+    r"|tests/test_(benchmarks|published|tutorial)"
+)
 
 # Ranks must all open the same sessions, which they might not while shrinking.
 _SHRINKING = [] if environment.launched() else [Phase.shrink]
@@ -38,6 +47,11 @@ def pytest_configure(config):
     # The entry point is missing where the package is only on the path.
     if not config.pluginmanager.is_registered(pytest_plugin):
         pytest_plugin.pytest_load_initial_conftests(config)
+
+
+def pytest_itemcollected(item):
+    if SLOW.match(item.nodeid):
+        item.add_marker("slow")
 
 
 def pytest_collection_modifyitems(config, items):

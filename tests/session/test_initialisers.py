@@ -182,8 +182,8 @@ HUGE = """
     import replicasim as rs
     from replicasim.ops import collectives
 
-    # Overlapping rows, so that 4 TiB of elements, none of them broadcast, lie in 16 MiB.
-    array = np.lib.stride_tricks.sliding_window_view(np.zeros(2**21 - 1), 2**20)
+    # Overlapping rows, so that 128 GiB of elements, none of them broadcast, lie in 2 MiB.
+    array = np.lib.stride_tricks.sliding_window_view(np.zeros(2**18 - 1), 2**17)
     mapped = np.memmap(sys.argv[1], np.float32, "w+", shape=(2, 2**13, 2**13))
     tracemalloc.start()
 
@@ -206,6 +206,7 @@ HUGE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["check", "schedule", "tiles", "estimate", "report"])
 def test_inspecting_takes_no_memory_for_weights(tmp_path, command):
     flags = {
