@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 import replicasim
+import replicasim.torch
 from replicasim import addons, models, planning
 from replicasim.compat import _modules
 
@@ -56,6 +57,7 @@ TOPICS = {
     "Data types and host data": "dtypes _ir.host_data compat._paths.testing",
     "The built-in transformer": "models",
     "Planning": "planning",
+    "PyTorch scripts": "torch",
     "Errors": "errors",
     "Addons: trees": "addons.dot_tree addons.named_tensors",
     "Addons: modules and graphs": """addons.module addons.variable_factory addons.graph
@@ -75,6 +77,7 @@ def public_modules() -> dict[str, ModuleType]:
     """By import path, in alphabetical order."""
     own = {"replicasim": replicasim, "replicasim.compat": replicasim.compat}
     own |= {"replicasim.models": models, "replicasim.planning": planning}
+    own |= {"replicasim.torch": replicasim.torch}
     own |= {module.__name__: module for module in (addons, *_modules._public_modules(addons))}
     return dict(sorted((own | _modules.public_modules()).items()))
 

@@ -17,12 +17,26 @@ class Region:
         start, stop = _bounds(written)
         if not any(first < stop and start < last for first, last in self._runs):
             return False
+        if _in_other_columns(written, self._window):
+            return False
         if written == self._window:
             self._runs = []
         elif written.is_dense:
             parts = (((a, min(b, start)), (max(a, stop), b)) for a, b in self._runs)
             self._runs = [(a, b) for pair in parts for a, b in pair if a < b]
         return True
+
+
+def _in_other_columns(a: Window, b: Window) -> bool:
+    """Whether they are apart in each row, if rows are as long as their widest stride."""
+    strides = [s for w in (a, b) for n, s in zip(w.shape, w.strides, strict=True) if n > 1]
+    if (width := max(strides, default=0)) < 2:
+        return False
+    (first, last), (start, stop) = (
+        _bounds(Window(w.shape, tuple(s * (s != width) for s in w.strides), w.offset % width))
+        for w in (a, b)
+    )
+    return min(first, start) >= 0 and max(last, stop) <= width and (last <= start or stop <= first)
 
 
 def _bounds(window: Window) -> tuple[int, int]:

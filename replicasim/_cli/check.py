@@ -25,14 +25,11 @@ _MOST_WARNINGS = 5
 def check(subject: Subject, equal_streams: tuple[str, ...], as_json: bool) -> int:
     """Find mistakes in how MODEL.py uses its replicas, without starting one.
 
+    A script for torchrun is run for three steps on real ranks, and then stopped.
+
     The exit code is 0 with no fault, 1 with a fault, and anything else if there is no verdict.
     """
-    compilation = subject.inspect()
-    try:
-        stream_names(compilation._ir, equal_streams)
-    except ValueError as error:
-        raise BadInput(f"--equal-stream: {error}") from None
-    findings, replicas = compilation.findings(equal_streams), compilation.replicas
+    findings, replicas = _found(subject, equal_streams)
     faults = sum(finding.is_fault for finding in findings)
 
     if as_json:
@@ -45,7 +42,8 @@ def check(subject: Subject, equal_streams: tuple[str, ...], as_json: bool) -> in
             )
         notes = f" and {counted(len(findings) - faults, 'note')}" if len(findings) > faults else ""
         verdict = counted(faults, "fault") if faults else "No faults"
-        click.echo(f"{verdict}{notes} on {counted(replicas, 'replica')}.")
+        noun = "rank" if subject.is_for_torch else "replica"
+        click.echo(f"{verdict}{notes} on {counted(replicas, noun)}.")
     if replicas == 1:
         click.echo(
             "hint: one replica has none to differ from. Give the Ir more, or use -n if the script "
@@ -53,6 +51,21 @@ def check(subject: Subject, equal_streams: tuple[str, ...], as_json: bool) -> in
             err=True,
         )
     return int(faults > 0)
+
+
+def _found(subject: Subject, equal_streams: tuple[str, ...]) -> tuple[list[Finding], int]:
+    if subject.is_for_torch:
+        from replicasim._cli import recording
+
+        with subject.printing():
+            found = recording.findings(subject.script, subject.as_json)
+        return found, recording.ranks_of(subject.script)
+    compilation = subject.inspect()
+    try:
+        stream_names(compilation._ir, equal_streams)
+    except ValueError as error:
+        raise BadInput(f"--equal-stream: {error}") from None
+    return compilation.findings(equal_streams), compilation.replicas
 
 
 class FaultWarnings:

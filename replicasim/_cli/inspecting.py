@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -50,14 +50,24 @@ class Subject:
     session_number: int | None
     # Standard output is kept for JSON, so all else goes to standard error.
     as_json: bool
+    is_for_torch: bool = False
 
-    def inspect(self) -> Compilation:
+    def inspect(self, merges_recording: bool = False) -> Compilation:
         """Run the script up to that session. The command fails if there is no program."""
+        if self.is_for_torch:
+            from replicasim._cli import recording
+
+            with self.printing():
+                return recording.at_scale(self.script, merges_recording, self.as_json)
         with script_context.entered(**self.script.settings()):
             compilation, which = self._reach()
         self.script.say_once(which, err=self.as_json)
         self.script.hint_at_ignored_flags(compilation._ir)
         return compilation
+
+    def printing(self) -> AbstractContextManager[None]:
+        """A context in which the script may print."""
+        return stdout_to_stderr() if self.as_json else nullcontext()
 
     def inspect_with(self, **changes: Any) -> Compilation:
         """Inspect a fresh run of the script, with other `replicas`, `args` or `overrides`."""
@@ -87,7 +97,7 @@ class Subject:
             ir._keeps_weights = sessions + 1 < (self.session_number or 1)
 
         with (
-            stdout_to_stderr() if self.as_json else nullcontext(),
+            self.printing(),
             script_context.entered(on_session=[at_session], on_ir=[at_ir]),
             refusing_hard_exits(),
         ):
@@ -131,10 +141,13 @@ def inspecting_command(function: Callable[..., int | None]) -> click.Command:
         replicas, overrides = flags.pop("replicas", None), take_overrides(flags)
         sys.excepthook = show_users_traceback
         script = Script(function.__name__, model, args, replicas, overrides)
-        subject = Subject(script, session_number, flags.get("as_json", False))
+        for_torch = flags.pop("for_torch")
 
         def inspect() -> int:
-            script.refuse_torch()
+            is_for_torch = script.is_for_torch() if for_torch is None else for_torch
+            if is_for_torch and (session_number or flags.get("equal_streams")):
+                raise BadInput("A PyTorch script has no sessions or streams for flags to name.")
+            subject = Subject(script, session_number, flags.get("as_json", False), is_for_torch)
             script.hint_at_misplaced_flags()
             return function(subject, **flags) or 0
 
@@ -147,8 +160,14 @@ def inspecting_command(function: Callable[..., int | None]) -> click.Command:
         metavar="K",
         help="Run the earlier sessions for real, and stop at the Kth.  [default: 1]",
     )
+    torch_flag = click.option(
+        "--torch/--no-torch",
+        "for_torch",
+        default=None,
+        help="Record it as a script for torchrun.  [default: if it looks like one]",
+    )
     own = vars(command).pop("__click_params__", [])
-    stacked(session_flag, compile_flags, script_arguments)(command)
+    stacked(session_flag, torch_flag, compile_flags, script_arguments)(command)
     # Click lists these last to first, and help should open with the command's own flags.
     vars(command)["__click_params__"] += own
     return script_command(command)

@@ -8,6 +8,7 @@ import click
 from click.core import ParameterSource
 
 import replicasim
+from replicasim._cli import recording
 from replicasim._cli.compare import compared, comparison_flags
 from replicasim._cli.estimate import chosen_machine, chosen_overlap, machine_flags
 from replicasim._cli.flags import equal_stream_flag, replicas_flag
@@ -59,7 +60,7 @@ def report(
         ParameterSource.DEFAULT
     }:
         raise click.UsageError("--against, --steps, --layout and --no-dropout need --compare.")
-    compilation = subject.inspect()
+    compilation = recording.for_report(script) if subject.is_for_torch else subject.inspect()
     title = shlex.join([os.path.basename(script.path), *script.args])
     about, version = compilation._about(kernels, tokens), replicasim.__version__
     try:

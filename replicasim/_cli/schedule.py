@@ -29,9 +29,10 @@ _BLOCKS = {
 def schedule(subject: Subject, collectives: bool, explain: bool, as_json: bool) -> None:
     """Show the steps that MODEL.py compiles to, without starting a replica.
 
-    The script runs up to its first Session, or to its end, where its last Ir is taken.
+    The script runs up to its first Session, or to its end, where its last Ir is taken. Of a script
+    for torchrun, one step is recorded with fake tensors.
     """
-    result = subject.inspect().schedule(explain)
+    result = subject.inspect(merges_recording=True).schedule(explain)
     if collectives:
         result |= {key: _only_collectives(result[key]) for key in _BLOCKS}
     if as_json:

@@ -24,6 +24,11 @@ def tiles(subject: Subject, tensor: str | None, as_json: bool) -> None:
 
     The script runs up to its first Session, or to its end, where its last Ir is taken.
     """
+    if subject.is_for_torch:
+        raise BadInput(
+            "tiles does not apply to a PyTorch script, whose tensors lie on no IPU's tiles. "
+            "For its memory on a GPU, use: replicasim estimate --machine h100"
+        )
     compilation = subject.inspect()
     try:
         result = compilation.tiles(tensor)

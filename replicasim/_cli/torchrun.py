@@ -5,6 +5,7 @@ import io
 import os
 import shlex
 import sys
+from collections.abc import Callable
 from importlib.util import find_spec
 from types import TracebackType
 from typing import NoReturn
@@ -31,11 +32,16 @@ def check_request(script: Script) -> None:
             f"A PyTorch script runs on every rank, but -n is {script.replicas} and the launcher "
             f"started {counted(job.size, 'rank')}."
         )
+    require_torch(script, _refuse)
+
+
+def require_torch(script: Script, refuse: Callable[[str], NoReturn] | None = None) -> None:
     if not find_spec("torch"):
-        _refuse(
+        message = (
             f"{script.path} needs PyTorch. Install it with:\n"
             f"  {shlex.quote(sys.executable)} -m pip install 'replicasim[torch]'"
         )
+        raise refuse(message) if refuse else BadInput(message)
 
 
 def _refuse(message: str) -> NoReturn:

@@ -76,6 +76,10 @@ class Op:
     commutes: ClassVar[bool] = False
     # It gives each member of a group its own part of one tensor.
     cuts: ClassVar[bool] = False
+    # It copies several tensors of one kind, such as weights, into one buffer.
+    packs: ClassVar[bool] = False
+    # It stands for a choice that Python made from its inputs, while the program was recorded.
+    decides: ClassVar[bool] = False
     activity: ClassVar[Activity] = Activity.COMPUTE
 
     def __init_subclass__(cls) -> None:

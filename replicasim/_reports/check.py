@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from replicasim._analysis.equality import Equality
 from replicasim._analysis.findings.copies import counted_copies
+from replicasim._analysis.findings.decisions import python_decisions
 from replicasim._analysis.findings.divergence import divergences
 from replicasim._analysis.findings.finding import Finding, is_silenced
 from replicasim._analysis.findings.mixing import reduced_pieces
@@ -29,6 +30,7 @@ _SEARCHES = (
     mixed_reductions,
     shared_seeds,
     unsummed_partials,
+    python_decisions,
 )
 
 

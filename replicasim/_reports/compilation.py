@@ -29,8 +29,16 @@ from replicasim.session import _compile
 class Compilation:
     """What `compile` returns. Its methods give the data that the commands print with `--json`."""
 
+    # A recorded program has no Ir, and no tiles.
+    _is_recorded = False
+
     def __init__(self, _ir: Ir, _compiled: Compiled) -> None:
         self._ir, self._compiled, self._program = _ir, _compiled, _compiled.program
+        self._described = _ir._about
+
+    @property
+    def _is_checked(self) -> bool:
+        return True
 
     @property
     def replicas(self) -> int:
@@ -70,7 +78,7 @@ class Compilation:
 
     def _about(self, kernels: str | None = None, tokens: int | None = None) -> About:
         """What the Ir's builder said of it, with the user's changes."""
-        about = self._ir._about
+        about = self._described
         if tokens is not None and not (isinstance(tokens, Integral) and tokens > 0):
             raise ValueError(f"tokens must be a whole number from 1, not {tokens!r}.")
         style_of(kernels := about.kernels if kernels is None else kernels)

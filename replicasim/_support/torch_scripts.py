@@ -22,6 +22,7 @@ def is_torch_script(path: str, source: bytes) -> bool:
     """Whether the script, with the user's modules that it imports, is for several GPUs.
 
     One that imports PopXL or replicasim anywhere is a PopXL script, whatever else it uses.
+    `replicasim.torch` is the exception.
     """
     script = Path(os.path.realpath(path))
     own = [Path(folder) for folder in sys.path if not is_installed(os.path.join(folder, ""))]
@@ -29,6 +30,9 @@ def is_torch_script(path: str, source: bytes) -> bool:
     while pending:
         file, text = pending.pop()
         for level, name in _names_in(text):
+            if not level and f"{name}.".startswith("replicasim.torch."):
+                distributed = True
+                continue
             if not level and name.partition(".")[0] in _POPXL:
                 return False
             distributed |= not level and f"{name}.".startswith(_DISTRIBUTED)
@@ -40,7 +44,7 @@ def is_torch_script(path: str, source: bytes) -> bool:
 
 
 def only_run_takes(path: str) -> str:
-    return f"{path} is a PyTorch script, and only `replicasim run` takes one."
+    return f"{path} is a PyTorch script, which this command does not take."
 
 
 def _names_in(source: bytes) -> Iterator[tuple[int, str]]:

@@ -200,6 +200,10 @@ def parameters_of(op: Any) -> list[tuple[str, bool, bool]]:
     return [(p.name, bool(p.alias_info and p.alias_info.is_write), p.is_out) for p in listed]
 
 
+def returns_nothing(op: Any) -> bool:
+    return hasattr(op, "_schema") and not op._schema.returns
+
+
 def local(tensor: Any) -> Any:
     """The plain tensor that holds this rank's elements of a DTensor, or of another wrapper."""
     while hasattr(tensor, "__tensor_flatten__"):

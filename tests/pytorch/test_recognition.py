@@ -37,11 +37,21 @@ def script(tmp_path):
     return write_script(tmp_path, "print('ran')\nif 0: import torch.distributed")
 
 
-@pytest.mark.parametrize("command", ["check", "estimate -n 8", "plan --machine h100 --vary a=1,2"])
-def test_only_run_takes_one(script, command):
+@pytest.mark.parametrize(
+    ("command", "reason"),
+    [
+        ("tiles", "tiles does not apply to a PyTorch script"),
+        ("check --session 2", "has no sessions or streams"),
+        (
+            "plan --machine h100 --vary a=1,2",
+            "is a PyTorch script, which this command does not take",
+        ),
+    ],
+)
+def test_what_does_not_apply_is_refused(script, command, reason):
     result = cli(*command.split(), script)
     assert (result.returncode, result.stdout) == (2, "")
-    assert "only `replicasim run` takes one" in result.stderr
+    assert reason in result.stderr
 
 
 def test_compare_has_no_session_to_choose(script):

@@ -13,6 +13,8 @@ NOTES = frozenset(
         "possibly-reduced-pieces",
         "possibly-local-statistic",
         "partial-sum",
+        "python-decision",
+        "possibly-diverging-variable",
     }
 )
 

@@ -36,12 +36,13 @@ class Provenance:
 
 def provenances(equality: Equality, wanted: Partition) -> dict[SsaValue, Provenance]:
     """One for each value that may differ inside a set of `wanted`, after those it extends."""
-    differing = [v for v in equality.ssa.all if not equality.holds(v, wanted)]
+    broken = _broken(equality, wanted)
+    differing = [v for v in equality.ssa.all if v in broken]
     unreached = set(differing)
     # A scatter or slice makes members differ by design, so it is blamed only if nothing else is.
     sources, makers = [], []
     for v in differing:
-        best, own = equality.at_best(v), wanted.among(v.members)
+        best, own = equality.at_best(v), broken[v]
         if not v.reads and not best >= own:
             sources.append(v)
         if not best & equality.passed_on(v, wanted) >= own:
@@ -61,6 +62,20 @@ def provenances(equality: Equality, wanted: Partition) -> dict[SsaValue, Provena
                     unreached.remove(user)
                     queue.append(provenance.extended(user))
     return origins
+
+
+def _broken(equality: Equality, wanted: Partition) -> dict[SsaValue, Partition]:
+    """The values that may differ, each with the sets within which it should not."""
+    values = (v for v in equality.ssa.all if not equality.holds(v, wanted))
+    broken = {v: wanted.among(v.members) for v in values}
+    # What several roles compute alike may differ between them, though within none of them.
+    pending = [v for v in broken if v.restricts]
+    for value in pending:
+        for given in value.inputs:
+            if given not in broken and not equality[given] >= broken[value]:
+                broken[given] = broken[value]
+                pending.append(given)
+    return broken
 
 
 def last_stretch(provenance: Provenance) -> Iterator[Provenance]:

@@ -34,12 +34,16 @@ def _passes_on(step: Step) -> bool:
     """Whether its result is the same kind of thing as its inputs, as that of a cast or sum is."""
     op = step.op
     tensors = sum(view.spec.nelms > 1 for view in step.inputs)
-    return bool(op.elementwise or op.over or op.remote_buffer or (op.moves_data and tensors < 2))
+    is_move = op.packs or (op.moves_data and tensors < 2)
+    return bool(op.elementwise or op.over or op.remote_buffer or is_move)
 
 
 def _is_as_large(step: Step, x: View) -> bool:
     """Whether an input is not just a factor or a bias of the result."""
-    return bool(step.op.over or step.op.remote_buffer) or x.spec.nelms >= step.outputs[0].spec.nelms
+    op = step.op
+    return (
+        bool(op.over or op.remote_buffer or op.packs) or x.spec.nelms >= step.outputs[0].spec.nelms
+    )
 
 
 class _Uses:

@@ -32,6 +32,7 @@ _SCRIPTS = (
     "tensor",
     "forecast",
 )
+_OF_TILES = ("memory", "layout", "tensor")
 _MOST_FINDINGS = 500
 
 
@@ -47,35 +48,43 @@ def render(
     comparison: Mapping[str, object] | None = None,
 ) -> str:
     """The page, opened at `tensor`. A `ValueError` says why that one cannot be drawn."""
+    has_tiles = not compilation._is_recorded
+    if tensor is not None and not has_tiles:
+        raise ValueError("--tensor shows a layout on tiles, which a PyTorch script does not have.")
     chosen = None if tensor is None else compilation._tensor(tensor)
     compiled, findings = compilation._compiled, compilation.findings(equal_streams)
     program, unmerged = compiled.program, lower(compiled.unmerged)
     with collector_paused():
-        tiles = TileReport(compiled)
-        data = {
+        data: dict[str, object] = {
             "replicas": program.replicas,
-            "tiles": tiles.target.tiles,
-            "capacity": tiles.target.tile_memory,
-            "tensors": drawings.tensors(compilation._ir, compiled, tiles, chosen),
             "schedule": packed_schedules(compiled),
             "groupings": drawings.groupings(program),
-            "ipus": [drawings.ipu_memory(memory) for memory in tiles.memory],
         }
+        if tiles := TileReport(compiled) if has_tiles else None:
+            data |= {
+                "tiles": tiles.target.tiles,
+                "capacity": tiles.target.tile_memory,
+                "tensors": drawings.tensors(compilation._ir, compiled, tiles, chosen),
+                "ipus": [drawings.ipu_memory(memory) for memory in tiles.memory],
+            }
     about = about or compilation._about()
     if isinstance(machine, Accelerator):
-        forecast = Forecast(program, machine, about, overlap, PAGE_SPANS)
+        # Nothing merges the calls of a PyTorch script.
+        forecast = Forecast(program if has_tiles else unmerged, machine, about, overlap, PAGE_SPANS)
         data["forecast"], estimate = timeline(forecast), forecast.figures()
     else:
         data["forecast"], estimate = None, compilation.estimate(machine)
     return framed(
         "page.html",
-        _SCRIPTS,
+        [name for name in _SCRIPTS if has_tiles or name not in _OF_TILES],
         title=title,
         version=version,
         data=data,
         before=totals(unmerged, unmerged.run),
         after=totals(program, program.run),
-        peak=max(int(memory.peak.max()) for memory in tiles.memory),
+        peak=max(int(memory.peak.max()) for memory in tiles.memory) if tiles else 0,
+        has_tiles=has_tiles,
+        is_checked=compilation._is_checked,
         not_counted=NOT_COUNTED,
         faults=sum(finding.is_fault for finding in findings),
         finding_count=len(findings),

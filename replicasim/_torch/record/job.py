@@ -4,8 +4,9 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,14 @@ from typing import Any
 from replicasim._runtime.launch import launcher, limits
 from replicasim._support.source import Source
 from replicasim._support.words import byte_size, counted, replica_list
+from replicasim._torch.environment import torchrun_variables
 
 # The private memory of a rank that has imported PyTorch.
 RANK_BYTES = 250 * 2**20
 RANK_MAIN = (sys.executable, "-P", "-m", "replicasim._torch.record.rank_main")
-REQUEST = "request"
+_FAKE_MAIN = (sys.executable, "-P", "-m", "replicasim._torch.record.fake_group")
+REQUEST, WANTED = "request", "wanted-"
+_GPUS_ON_A_MACHINE = 8
 
 
 class NotRecorded(Exception):
@@ -62,6 +66,34 @@ def record(request: Request) -> list[Any]:
             # The call that the fewest ranks make is the likeliest to be the mistake.
             raise CallFault(faults[0][0], min(sources, key=sources.count))
         return results(folder, range(request.ranks), code)
+
+
+def record_roles(request: Request) -> list[Any]:
+    """Run rank 0 and the ranks that it needs, each alone, and return their results."""
+    machines = machines_of(request.ranks)
+    processes: dict[int, subprocess.Popen[bytes]] = {}
+    with folder_for(request) as folder, ExitStack() as stack:
+        while True:
+            codes = [process.poll() for process in processes.values()]
+            wanted = {0, *(int(f.name.removeprefix(WANTED)) for f in folder.glob(f"{WANTED}*"))}
+            if any(codes) or (None not in codes and wanted == processes.keys()):
+                return results(folder, sorted(processes), next(filter(None, codes), 0))
+            for rank in wanted - processes.keys():
+                if limits.free_memory() < 2 * RANK_BYTES:
+                    raise NotRecorded(
+                        f"Sends and receives join more than {counted(len(processes), 'rank')}, "
+                        "and this machine has no memory to record another."
+                    )
+                settings = torchrun_variables(rank, machines) | {"MPI4PY_RC_INITIALIZE": "0"}
+                command = [*_FAKE_MAIN, str(folder), str(rank)]
+                processes[rank] = stack.enter_context(started(command, settings))
+            time.sleep(0.05)
+
+
+def machines_of(ranks: int) -> list[tuple[int, ...]]:
+    """The ranks of each machine of an imagined cluster."""
+    firsts = range(0, ranks, _GPUS_ON_A_MACHINE)
+    return [tuple(range(first, min(ranks, first + _GPUS_ON_A_MACHINE))) for first in firsts]
 
 
 @contextmanager
