@@ -13,7 +13,7 @@ from tests.processes import cli, write_script
 pytestmark = pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")
 
 SCRIPT = Path(__file__).with_name("scripts") / "compared.py"
-RIGHT = {"ddp": 21, "fsdp": 12, "tensor_parallel": 4, "by_hand": 4}
+RIGHT = {"ddp": 21, "fsdp": 12, "tensor_parallel": 4, "by_hand": 4, "through_python": 4}
 WRONG = {
     "bypass": "this forward pass bypasses the DDP wrapper",
     "left_out": "the ranks no longer have the same 'left_out.2.bias'.",
@@ -26,7 +26,7 @@ WRONG = {
 
 @pytest.fixture(scope="module")
 def compared():
-    cases = [*RIGHT, *WRONG, "larger_batch", "local_statistics"]
+    cases = [*RIGHT, *WRONG, "larger_batch", "other_weights", "local_statistics"]
     saved = pickle.dumps([traces_of(str(SCRIPT), cases, ranks, 2) for ranks in (1, 2)])
 
     def one(case):
@@ -57,6 +57,13 @@ def test_a_batch_that_grows_with_the_ranks_is_not_the_same_data(compared):
     found = compared("larger_batch")
     assert (found.exit_code, found.difference.code) == (2, "different-data")
     assert "divide the batch size by the world size" in str(found)
+
+
+def test_shards_of_other_weights_are_not_compared(compared):
+    found = compared("other_weights")
+    assert found.exit_code == 2
+    assert "does not start with the reference's values" in str(found)
+    assert "the same seed" in str(found)
 
 
 def test_batch_norm_without_synchronisation_differs(compared):

@@ -38,8 +38,10 @@ def advised(found: Comparison, subject: Capture, traces: Sequence[Trace]) -> Com
 def _advice(
     difference: Difference, subject: Capture, differing: set[str], parted: Sequence[str]
 ) -> Iterator[str]:
-    if difference.code in ("different-data", "unequal-start"):
-        yield _SAME_DATA if "input '" in difference.message else _SAME_WEIGHTS
+    if difference.code == "unequal-start" or "does not start with" in difference.message:
+        yield _SAME_WEIGHTS
+    elif difference.code == "different-data":
+        yield _SAME_DATA
     elif parted:
         names = first_few([f"'{name}'" for name in parted], 3)
         yield f"From this step on, the ranks no longer have the same {names}."

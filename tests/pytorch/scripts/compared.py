@@ -83,6 +83,18 @@ def average(parameters):
         parameter.grad /= SIZE
 
 
+def through_python():
+    def reduce(parameters):
+        flat = torch.cat([parameter.grad.flatten() for parameter in parameters]).bfloat16()
+        dist.all_reduce(flat, dist.ReduceOp.AVG, async_op=True).wait()
+        pairs = torch.view_as_complex(flat[1:-2].float().view(-1, 2).clone())
+        flat *= 0.1 / (flat.norm().item() + pairs.conj().abs().sum().item())
+        for parameter, part in zip(parameters, flat.split([72, 12, 60, 5]), strict=True):
+            parameter.grad.view(-1)[:] = part
+
+    return by_hand(reduce)
+
+
 def bypass():
     model = DistributedDataParallel(network())
     return plain(model, batches(), lambda x: model.module(x))  # bypass
@@ -112,6 +124,12 @@ def unequal_start():
     with torch.random.fork_rng():
         torch.manual_seed(RANK)
         return by_hand(model=nn.Linear(6, 5))  # unequal_start
+
+
+def other_weights():
+    with torch.random.fork_rng():
+        torch.manual_seed(RANK)
+        return plain(fully_shard(network()), batches())
 
 
 def larger_batch():
