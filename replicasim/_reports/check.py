@@ -6,6 +6,7 @@ from replicasim._analysis.equality import Equality
 from replicasim._analysis.findings.copies import counted_copies
 from replicasim._analysis.findings.decisions import python_decisions
 from replicasim._analysis.findings.divergence import divergences
+from replicasim._analysis.findings.fan_out import unsummed_gradients
 from replicasim._analysis.findings.finding import Finding, is_silenced
 from replicasim._analysis.findings.mixing import reduced_pieces
 from replicasim._analysis.findings.ordering import mismatched_pieces, misordered_gathers
@@ -29,6 +30,7 @@ _SEARCHES = (
     mismatched_pieces,
     mixed_reductions,
     shared_seeds,
+    unsummed_gradients,
     unsummed_partials,
     python_decisions,
 )

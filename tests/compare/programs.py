@@ -255,7 +255,7 @@ def row_parallel(mistake):
         if mistake != "no reduction":
             y = cc.replicated_all_reduce(y, "mean" if mistake == "mean" else "add")
         seeds = rs.create_seeds(3, replicas=n)
-        y = ops.dropout(y, cut_variable(seeds, "seed", rs.uint32), 0.5)
+        y = ops.dropout(y, cut_variable(seeds, "seed", rs.uint32), 0.2)
         ops.scaled_add_(w, x.T @ ops.tanh(y), b=-0.1)
     with rs.Session(ir) as session:
         session.run()

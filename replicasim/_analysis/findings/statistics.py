@@ -30,6 +30,9 @@ class _Trace(NamedTuple):
     divides: bool = False
     # Another tensor's statistic has been added to it, as in the norm of a whole model.
     is_total: bool = False
+    # It is a multiple of a square root; and the reduction, if any, that has added up such roots.
+    is_root: bool = False
+    adds_roots: SsaValue | None = None
 
 
 class LocalStatistic(NamedTuple):
@@ -75,7 +78,9 @@ class _Search:
             # One that also multiplies is taken to be undone, as a scale for float8 is.
             if all(trace.divides for trace, _, _ in uses):
                 trace, _, scaled = uses[0]
-                if omitted := self._left_out(trace, scaled):
+                if trace.adds_roots and scaled in self._forms.updates.gradients:
+                    yield LocalStatistic(_of_roots(trace.adds_roots, scaled), [], True)
+                elif omitted := self._left_out(trace, [scaled for *_, scaled in uses]):
                     yield LocalStatistic(_of_one_role(statistic, scaled, omitted), [], False)
                 elif uses := [use for use in uses if self._is_fault(*use)]:
                     is_of_shard = bool(statistic.reads[0].spec.meta_shape)
@@ -99,7 +104,7 @@ class _Search:
         if step is None or step.op.elementwise or step.op.moves_data or not value.reads:
             return []
         if is_summary(value):
-            return [_Trace(value, self._model, self._equality[value])]
+            return [_Trace(value, self._model, self._equality[value], is_root=_is_root(value))]
         if len(value.reads) > 1 or step.op.over:
             return []
         cuts = self._forms.pieces.read(value.inputs[0], value.reads[0], guesses=True)
@@ -132,10 +137,21 @@ class _Search:
                     equal = trace.equal if step.op.over is None else self._equality[value]
                     if trace.cut and step.op.reduces_by and equal >= trace.wanted:
                         self._confirmed.add(trace.cut._replace(span=0))
-                    passed.append(trace._replace(equal=equal))
+                    if trace.is_root and self._adds_different(value):
+                        trace = trace._replace(adds_roots=value)
+                    is_linear = any(term.factors == (given,) for term in terms)
+                    is_root = _is_root(value) or (trace.is_root and is_linear)
+                    passed.append(trace._replace(equal=equal, is_root=is_root))
         if len(terms) > 1 and len({trace.statistic for trace in passed}) > 1:
             passed = [trace._replace(is_total=True) for trace in passed]
         return _fewest(passed) if len(terms) > 1 else list(dict.fromkeys(passed))[:_MOST_FOLLOWED]
+
+    def _adds_different(self, value: SsaValue) -> bool:
+        """Whether it is a sum or a mean over replicas, of values that are not copies."""
+        step = value.step
+        if not (step and step.grouping and step.op.reduces_by in ("add", "mean")):
+            return False
+        return not self._equality.holds(value.inputs[0], self._forms.groups_of(value))
 
     def _is_alone(self, value: SsaValue, trace: _Trace) -> bool:
         """Whether no local data joins it, as a label joins one sample's prediction."""
@@ -146,10 +162,12 @@ class _Search:
             for x in value.inputs
         )
 
-    def _left_out(self, trace: _Trace, scaled: SsaValue) -> str | None:
+    def _left_out(self, trace: _Trace, targets: list[SsaValue]) -> str | None:
         """A variable of another role, if a whole model's norm has not left its own role."""
-        updates, members = self._forms.updates, scaled.members
-        if not (members and trace.is_total and scaled in updates.gradients):
+        updates, members = self._forms.updates, targets[0].members
+        measured = trace.statistic.inputs[0].step
+        is_joined = measured and measured.op.joins_along is not None and len(set(targets)) > 1
+        if not (members and (trace.is_total or is_joined) and targets[0] in updates.gradients):
             return None
         labels, first = self._model.labels, min(members)
         for name in updates.trained:
@@ -192,6 +210,23 @@ class _Search:
             f"replicated_all_reduce(statistic, op{group_argument(lacking.grouping)}).",
             *["To clip a gradient, take the norm of the reduced gradient."] * is_norm,
         )
+
+
+def _is_root(value: SsaValue) -> bool:
+    return value.step is not None and value.step.op.label in ("l2", "sqrt")
+
+
+def _of_roots(reduction: SsaValue, scaled: SsaValue) -> Finding:
+    assert reduction.step and scaled.step
+    return finding(
+        "reduced-norms",
+        reduction.reads[0].name,
+        reduction.step.source,
+        f"{reduction.step.op.label} combines the norms of the replicas' parts, but the norm of the "
+        "whole is neither their sum nor their mean.",
+        f"It divides an update at {scaled.step.source}.",
+        "Sum the squares over the replicas that hold the pieces, and then take the square root.",
+    )
 
 
 def _of_one_role(statistic: SsaValue, scaled: SsaValue, omitted: str) -> Finding:

@@ -9,6 +9,7 @@ from tests.analysis.findings.programs import (
     alternate,
     codes,
     descend,
+    everyone,
     findings,
     gradients,
     line_of,
@@ -44,6 +45,25 @@ def test_the_norm_of_a_shard(clip):
     (finding,) = findings(lambda: build(lambda t: reduce(t, group=pairs())))
     assert "no reduction over stride 2, size 2" in finding.message
     assert "ops.sum(g * g)" in line_of(finding)
+
+
+@pytest.mark.parametrize(
+    ("norm", "is_wrong"),
+    [
+        (lambda g: reduce(ops.l2(g), "mean"), True),
+        (lambda g: reduce(ops.sqrt(ops.sum(g * g)) / 4), True),
+        (lambda g: ops.sqrt(reduce(ops.pow(ops.l2(g), 2.0))), False),
+        (lambda g: ops.sqrt(reduce((own := ops.l2(g)) * own)), False),
+        (lambda g: reduce(ops.sqrt(reduce(ops.sumsquare(g))), "mean"), False),
+        (lambda g: reduce(ops.l1(g)), False),
+    ],
+)
+def test_the_norms_of_shards_do_not_add_up(norm, is_wrong):
+    def build():
+        shard, g = sharded()
+        descend(shard, g / ops.maximum(norm(g), rs.constant(1.0)))
+
+    assert [f.code for f in findings(build) if f.is_fault] == ["reduced-norms"] * is_wrong
 
 
 def test_clipping_before_the_reduction():
@@ -175,6 +195,36 @@ def test_the_gradients_of_one_norm_are_reduced_alike(second, expected):
             descend(weight(name), g / norm)
 
     assert codes(build) == expected
+    # Neither is recommended, and neither is right for the gradient of a weight in pieces.
+    assert all("in the same way, unless" in finding.message for finding in findings(build))
+
+
+@pytest.mark.parametrize("summed", [False, True])
+@pytest.mark.parametrize("gathered", [False, True])
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_gradient_before_a_split_output_layer_is_summed(summed, gathered, tied):
+    def loss(table, up, down, x, tokens):
+        own = tokens - ops.replica_index() * 5
+        h = ops.gather(table, own, zero_OOR=True) if tied else ops.tanh(x @ up) @ down
+        h = ops.tanh(collectives.replicated_all_reduce_identical_grad_inputs(h))
+        h = collectives.replicated_all_reduce_identical_inputs(h) if summed else h
+        logits = h @ table.T
+        if gathered:
+            return ops.sum(ops.exp(collectives.replicated_all_gather(logits, 1, None, "concat")))
+        return collectives.replicated_all_reduce_identical_grad_inputs(ops.sum(ops.exp(logits)))
+
+    def build():
+        alone = rs.gir().replica_grouping(group_size=1)
+        shapes = {"table": (5, 4), "up": (4, 2), "down": (2, 4)}
+        weights = [piece(name, shape, alone) for name, shape in shapes.items()]
+        data = load("x", (3, 4), within=everyone()), load("ids", (3,), rs.int32, everyone())
+        trained = weights[: 1 if tied else 3]
+        grads = gradients(loss, trained, *weights[len(trained) :], *data)
+        for w, g in zip(trained, grads, strict=True):
+            descend(w, g)
+
+    found = [(f.code, line_of(f)) for f in findings(build) if f.is_fault]
+    assert found == [("unsummed-gradient", "logits = h @ table.T")] * (not summed)
 
 
 @pytest.mark.parametrize(
@@ -195,11 +245,19 @@ def test_a_softmax_over_a_split_vocabulary(reduced, expected):
     assert codes(build) == expected
 
 
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda grads: ops.add_n(map(ops.sumsquare, grads)),
+        lambda grads: ops.sumsquare(ops.concat(grads)),
+        lambda grads: ops.sumsquare(ops.concat([ops.l2(g).reshape((1,)) for g in grads])),
+    ],
+)
 @pytest.mark.parametrize("across", [False, True])
-def test_a_norm_must_cover_every_stage(across):
+def test_a_norm_must_cover_every_stage(across, total):
     def stage(a, b):
         x = collectives.replicated_permute(load(f"x{len(rs.gir()._streams)}"), [(0, 1)])
-        squares = ops.sumsquare(x * a) + ops.sumsquare(x * b)
+        squares = total([x * a, x * b])
         norm = ops.sqrt(reduce(squares) if across else squares)
         for w in (a, b):
             descend(w, x * w / norm)
