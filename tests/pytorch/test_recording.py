@@ -12,7 +12,7 @@ from tests.processes import EXAMPLES, ROOT, cli, write_script
 pytestmark = pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")
 
 SCRIPT = Path(__file__).with_name("scripts") / "recorded.py"
-RIGHT = "ddp zero fsdp sequence_parallel fsdp_with_tensor_parallel megatron sharded_by_hand"
+RIGHT = "ddp zero uneven_fsdp sequence_parallel fsdp_with_tensor_parallel megatron sharded_by_hand"
 
 
 def line(comment):
@@ -20,16 +20,21 @@ def line(comment):
     return next(number for number, text in lines if text.endswith(f"# {comment}"))
 
 
-def checked(ranks, cases):
-    result = cli("check", "-n", ranks, "--json", SCRIPT, *cases.split())
-    assert result.returncode == 1, result.stderr
+def checked(ranks, cases, **env):
+    result = cli("check", "-n", ranks, "--json", SCRIPT, *cases.split(), env=env)
+    assert result.returncode in (0, 1), result.stderr
     findings = json.loads(result.stdout)["findings"]
+    assert result.returncode == any(f["is_fault"] for f in findings)
     assert all(f["file"] == str(SCRIPT) for f in findings)
     return {(f["code"], f["line"]): f for f in findings}
 
 
-def test_right_scripts_check_clean_beside_one_that_clips_early():
-    found = checked(4, f"{RIGHT} declared_split clipped_early")
+def test_right_scripts_check_clean():
+    assert checked(4, f"{RIGHT} other_calls declared_split") == {}
+
+
+def test_clipping_before_the_reduction_in_a_script_that_ends_after_two_steps():
+    found = checked(2, "clipped_early fsdp", STEPS="2")
     assert list(found) == [("local-statistic", line("the early clip"))]
 
 

@@ -22,7 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from replicasim._support import script_context
 from replicasim._torch import private
-from replicasim._torch.record.events import Exchange, Listener, Operation, tensors_in
+from replicasim._torch.record.events import Exchange, Held, Listener, Operation, tensors_in
 from replicasim._torch.record.holdings import Holdings
 from replicasim._torch.record.lines import Lines
 
@@ -52,6 +52,8 @@ class Watch(private.DispatchMode):
         # The first optimiser to step is the clock. Others may step inside it, or between its steps.
         self._clock: int | None = None
         self._depth = 0
+        # As of the last update. When the script ends, its model and its groups may be gone.
+        self._held: list[Held] = []
         self._met = WeakIdKeyDictionary()
         self._muted = threading.local()
         self._is_child = False
@@ -103,7 +105,7 @@ class Watch(private.DispatchMode):
         if self._is_updated:
             with self.muted():
                 self.ended += 1
-                self.listener.step_ends(self.step, self.holdings.all(), True)
+                self.listener.step_ends(self.step, self._held, True)
 
     def _is_forward(self, op: Any, args: Any) -> bool:
         """For a model that is only functions: whether the op computes with a parameter."""
@@ -151,7 +153,8 @@ class Watch(private.DispatchMode):
         if not self._depth:
             self._is_updated |= self._ticks(optimiser)
             with self.muted():
-                self.listener.updated(self.holdings.all())
+                self._held = self.holdings.all()
+                self.listener.updated(self._held)
 
     def _ticks(self, optimiser: Any) -> bool:
         self._clock = self._clock or id(optimiser)

@@ -22,7 +22,7 @@ from torch.nn.utils import clip_grad_norm_
 from replicasim.torch import declare_replicated, declare_split, end_step
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-WIDTH = int(os.environ.get("WIDTH", 8))
+WIDTH, STEPS = int(os.environ.get("WIDTH", 8)), int(os.environ.get("STEPS", 10))
 DATA = torch.Generator()
 
 
@@ -90,15 +90,19 @@ def zero():
     return training(model, optimiser=ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam))
 
 
-def fsdp():
+def fsdp(outputs=4):
     with torch.device("meta"):
-        model = named(Block(), Block(), nn.Linear(WIDTH, 3))
+        model = named(Block(), Block(), nn.Linear(WIDTH, outputs))
     for module in (*model[0], model):
         fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     model.to_empty(device="cuda")
     for parameter in model.parameters():
         parameter.detach().to_local().normal_(0, 0.2)
     return training(model, before=lambda _: clip_grad_norm_(model.parameters(), 1.0))
+
+
+def uneven_fsdp():
+    return fsdp(outputs=3)
 
 
 def split_sequences(model, mesh):
@@ -175,6 +179,24 @@ def sharded_by_hand():
         dist.all_gather_into_tensor(weight.data, shard.data)
 
     return training(model, before=before, after=after, optimiser=torch.optim.Adam([shard]))
+
+
+def other_calls():
+    """The sizes differ between the ranks, and only the root has some of the tensors."""
+    model = named(nn.Linear(WIDTH, WIDTH))
+    rows = torch.ones(SIZE * (RANK + 1), WIDTH)
+
+    def before(loss):
+        average(model.parameters())
+        counts = [rank + 1 for rank in range(SIZE)]
+        dist.all_to_all_single(torch.empty(sum(counts), WIDTH), rows, counts, [RANK + 1] * SIZE)
+        parts = [torch.empty(()) for _ in range(SIZE)] if RANK == 0 else None
+        dist.gather(loss := loss.detach(), parts)
+        dist.scatter(loss, parts)
+        dist.reduce(loss, 0)
+        dist.all_gather_object([None] * SIZE, "x" * RANK)
+
+    return training(model, before=before)
 
 
 def declared_split():
@@ -277,13 +299,18 @@ def marked():
     return step
 
 
+def main():
+    steps = []
+    for case in sys.argv[1:]:
+        torch.manual_seed(0)
+        steps.append(globals()[case]())
+    for number in range(STEPS):
+        for step in steps:
+            step(number)
+
+
 warnings.simplefilter("ignore")
 dist.init_process_group("nccl")
-steps = []
-for case in sys.argv[1:]:
-    torch.manual_seed(0)
-    steps.append(globals()[case]())
-for number in range(10):
-    for step in steps:
-        step(number)
-sys.exit("The script was not stopped.")
+main()
+dist.destroy_process_group()
+assert STEPS < 4, "The script was not stopped."
