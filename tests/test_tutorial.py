@@ -1,11 +1,16 @@
-"""Follows the tutorial as a reader would: saves its code, makes its edits, types its commands."""
+"""Follows a tutorial as a reader would: saves its code, makes its edits, types its commands."""
 
 import re
 import shlex
+from importlib.util import find_spec
+
+import pytest
 
 from tests.processes import ROOT, cli
 
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+NOTICE = re.compile(r"replicasim: CPUs stand in .*\n")
+FAILURES = ("fault:", "Error:", "do not match", "differ from step")
 
 
 def patched(text, diff):
@@ -23,9 +28,8 @@ def pattern(shown):
     )
 
 
-def test_each_command_prints_what_the_page_says(tmp_path):
-    script = tmp_path / "model.py"
-    for language, block in BLOCK.findall((ROOT / "docs/tutorial.md").read_text()):
+def follow(page, script):
+    for language, block in BLOCK.findall((ROOT / "docs" / page).read_text()):
         if language == "python":
             script.write_text(block)
         elif language == "diff":
@@ -34,8 +38,19 @@ def test_each_command_prints_what_the_page_says(tmp_path):
             assert block.startswith("$ replicasim ")
             for exchange in block.split("$ replicasim ")[1:]:
                 command, _, shown = exchange.partition("\n")
-                result = cli(*shlex.split(command), cwd=tmp_path)
-                printed = result.stdout + result.stderr
+                result = cli(*shlex.split(command), cwd=script.parent)
+                # A PyTorch script's notice comes before anything that it prints.
+                notice = "".join(NOTICE.findall(result.stderr))
+                printed = notice + result.stdout + NOTICE.sub("", result.stderr)
                 assert re.fullmatch(pattern(shown), printed), f"{command}\n{printed}"
-                assert result.returncode == ("fault:" in shown or "Error:" in shown)
+                assert result.returncode == any(words in shown for words in FAILURES)
+
+
+def test_each_command_prints_what_the_page_says(tmp_path):
+    follow("tutorial.md", tmp_path / "model.py")
     assert "w_rts" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")
+def test_each_command_prints_what_the_page_for_pytorch_says(tmp_path):
+    follow("pytorch-tutorial.md", tmp_path / "train.py")
