@@ -38,7 +38,7 @@ def captured(plan, mutation, dtype, replicas, steps, folder=None):
     file = folder and folder / f"{plan}-{mutation}-{dtype}-{replicas}-{steps}.pickle"
     if file and file.exists():
         return pickle.loads(file.read_bytes())
-    (journal,), printed = observe(partial(train, plan, mutation, dtype), replicas, steps, None)
+    (journal,), printed, _ = observe(partial(train, plan, mutation, dtype), replicas, steps, None)
     # Every plan has the same 16-bit constants, so each run can stand for the other.
     found = capture(journal, journal, steps, dropout=True)
     found.printed = printed

@@ -17,6 +17,7 @@ from replicasim._compare.sessions.journal import Journal, ScriptRun, observe
 from replicasim._compare.sessions.replay import capture
 from replicasim._support import script_context
 from replicasim._support.scripts import afresh, run_as_main
+from replicasim._support.source import Source
 from replicasim._support.torch_scripts import is_torch_script
 from replicasim._support.words import counted
 from replicasim.errors import LaunchError
@@ -98,13 +99,35 @@ def _check_names(declared: Mapping[str, Declared], runs: Sequence[ScriptRun]) ->
         check_names(declared, names)
 
 
+def _check_counts_differ(reference: ScriptRun, subject: ScriptRun) -> None:
+    def used(run: ScriptRun) -> list[tuple[int, Source]]:
+        ran = {id(journal.ir) for journal in run.journals if journal.steps}
+        return [(ir.replication_factor, at) for ir, at in run.irs if not ran or id(ir) in ran]
+
+    theirs, ours = used(reference), used(subject)
+    if ours and [count for count, _ in ours] == [count for count, _ in theirs]:
+        count, source = ours[-1]
+        raise NotComparable(
+            f"The Ir at {source} ignores available_replicas(): it has {counted(count, 'replica')} "
+            "in both runs.\n"
+            "Write Ir(replication=replicasim.available_replicas()) there.\n"
+            "Work out each replica's share of the batch and the weights from that count, so that "
+            "the whole is the same at any count."
+        )
+
+
 def _pairs(
     reference: ScriptRun, subject: ScriptRun, session: int | None
 ) -> Iterator[tuple[Journal, Journal]]:
+    _check_counts_differ(reference, subject)
     theirs, ours = ([j for j in run.journals if j.steps] for run in (reference, subject))
     if not (theirs and ours):
         which = f"Session {session}" if session else "a Session"
-        raise NotComparable(f"The script never runs {which}, so there is no step to compare.")
+        raise NotComparable(
+            f"The script never runs {which}, so there is no step to compare.\n"
+            "Call session.run() inside `with replicasim.Session(ir) as session:`. "
+            "`replicasim check` needs no run."
+        )
     if len(theirs) != len(ours):
         raise NotComparable(
             f"The script runs {counted(len(theirs), 'Session')} at one count and {len(ours)} at "
@@ -112,12 +135,6 @@ def _pairs(
         )
     pairs = list(zip(theirs, ours, strict=True))
     counts = [(a.compiled.program.replicas, b.compiled.program.replicas) for a, b in pairs]
-    if all(a == b for a, b in counts):
-        raise NotComparable(
-            f"The Ir ignores available_replicas(): it has {counted(counts[0][0], 'replica')} in "
-            "both runs. "
-            "Use Ir(replication=replicasim.available_replicas())."
-        )
     return (pair for pair, (a, b) in zip(pairs, counts, strict=True) if a != b)
 
 

@@ -100,7 +100,7 @@ def gated_mlp(mistake=None, trains=True, steps=2):
         weights = [
             cut_variable(pieces, "fused"),
             cut_variable(np.zeros_like(pieces[..., 0, :]), "bias"),
-            cut_variable(shared_out(down), "down"),
+            cut_variable(shared_out(down)[:: -1 if mistake == "swapped" and n > 1 else 1], "down"),
         ]
         stream = rs.h2d_stream((6, 4), rs.float32, "x")
         inputs = *weights, ops.host_load(stream)

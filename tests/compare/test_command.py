@@ -52,7 +52,7 @@ def test_the_exit_code_is_the_verdict(command):
     assert "stopped in Session 1 (model.py:12)" in stopped and "--session 2" in stopped
     assert summary == "The runs on 2 replicas and 1 agree over 2 steps, in 1 variable."
     fixed = command("compare -n 2 model.py mean fixed")
-    assert fixed.exit_code == 2 and "ignores available_replicas()" in fixed.output
+    assert fixed.exit_code == 2 and "Ir at model.py:7 ignores available_" in fixed.output
 
 
 def test_json_names_the_line(command):

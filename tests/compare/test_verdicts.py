@@ -67,6 +67,7 @@ def test_a_right_program_passes(program):
         (case(p.regression, "clips first"), "100.0", "hides this"),
         (case(p.gated_mlp, "twice"), "(whole)", "2.00 times"),
         (case(p.gated_mlp, "bias in sum"), "part + x", "only a part"),
+        (case(p.gated_mlp, "swapped"), "@ down", "may not belong together"),
         (case(p.sharded_by_hand, "order"), "all_gather", "the same values in another order"),
         (case(p.micro_batches, "drops one"), "return total", "away from the reference"),
         (case(p.micro_batches, None, rs.bfloat16, 512), "return total", "loses precision"),

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import permutations
 from typing import NamedTuple
 
@@ -150,7 +151,8 @@ def wholes(parts: Sequence[Array]) -> Iterator[Array]:
 class Columns:
     """Columns of values, among which the closest to others is found. Early rows count for more."""
 
-    def __init__(self, values: Array) -> None:
+    def __init__(self, values: Array, rows: int | None = None) -> None:
+        """With `rows`, only that many count."""
         # Ranks import this package, and should not pay for SciPy.
         from scipy.spatial import KDTree
 
@@ -158,11 +160,16 @@ class Columns:
         sizes = np.sqrt(np.mean(np.minimum(values**2, 1e100), axis=1, keepdims=True))
         ranks = np.arange(len(sizes)).clip(0, 3)[:, None]
         self._weights = 0.01**ranks / np.where(sizes, sizes, 1)
+        self._weights[len(sizes) if rows is None else rows :] = 0
         # A tree is slow to search among many equal points.
         points = self._points(values)
         order = np.lexsort(points.T)
         self._firsts = order[np.append(True, np.diff(points[order], axis=0).any(axis=1))]
         self._tree = KDTree(points[self._firsts], balanced_tree=False)
+
+    @cached_property
+    def at_start(self) -> "Columns":
+        return Columns(self.values, rows=1)
 
     def _points(self, values: Array) -> Array:
         points: Array = (values * self._weights).T.clip(-1e100, 1e100)

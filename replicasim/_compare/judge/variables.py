@@ -127,6 +127,11 @@ class Variables:
             if theirs and self._layout_of(history) in (None, "any"):
                 own = self._partners.get(history)
                 fit, is_sure = self._closest(history, pool, own.noise if own else noise)
+                if not fit.holds_for and history.starts_distinct:
+                    # Changes that are far off pull its elements to the wrong partners.
+                    fit, is_sure = self._closest(
+                        history, pool.at_start, own.noise if own else noise
+                    )
             self._settle(history, regular, fit, is_sure)
         missing = []
         for history in theirs:

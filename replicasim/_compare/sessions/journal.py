@@ -53,6 +53,8 @@ class Journal:
 class ScriptRun(NamedTuple):
     journals: list[Journal]
     printed: str
+    # Every Ir that it made, with the line that did.
+    irs: list[tuple[Ir, Source]]
 
 
 class _Stop(BaseException):
@@ -63,6 +65,10 @@ class _Observer:
     def __init__(self, steps: int, session: int | None) -> None:
         self._steps, self._session = steps, session
         self.journals: list[Journal] = []
+        self.irs: list[tuple[Ir, Source]] = []
+
+    def on_ir(self, ir: Ir) -> None:
+        self.irs.append((ir, user_line()))
 
     def on_session(self, ir: Ir, compiled: Compiled) -> None:
         for journal in self.journals:
@@ -96,7 +102,11 @@ def observe(
 ) -> ScriptRun:
     """Run it until it ends, or until the session that trains, or this one, has had its steps."""
     observer, printed, had_torch = _Observer(steps, session), io.StringIO(), "torch" in sys.modules
-    hooks = {"on_session": [observer.on_session], "on_command": [observer.on_command]}
+    hooks: dict[str, Any] = {
+        "on_session": [observer.on_session],
+        "on_command": [observer.on_command],
+    }
+    hooks["on_ir"] = [observer.on_ir]
     at = f"On {counted(replicas, 'replica')}, the script"
     try:
         with (
@@ -119,7 +129,7 @@ def observe(
     if "torch" in sys.modules and not had_torch:
         # Its generator could not be seeded before the script had imported it.
         return observe(script, replicas, steps, session)
-    return ScriptRun(observer.journals, printed.getvalue())
+    return ScriptRun(observer.journals, printed.getvalue(), observer.irs)
 
 
 @contextmanager
