@@ -61,7 +61,7 @@ def is_misreduced(behind: list[Captured], relations: Relations) -> bool:
 def _counts_copies(collectives: list[Captured], relations: Relations) -> Culprit | None:
     """A sum of right values that were equal already, and had not been divided for it."""
     for tensor in filter(_adds_copies, collectives):
-        if tensor.over and all(map(relations.matches, tensor.parents)):
+        if tensor.over and all(map(relations.matches, unfinished([tensor], relations) - {tensor})):
             text = f"{tensor.over.size} times its operand, which was equal in this group already"
             return Culprit(tensor, _as_multiple(tensor, relations) or How("scaled", text))
     return None

@@ -27,12 +27,29 @@ class Trail:
 
     def _first(self, trail: Sequence[Captured]) -> Captured:
         # Indices differ by design far more often than values do.
-        floats = [tensor for tensor in trail if tensor.roundoff]
+        subtotals = self._subtotals(trail)
+        floats = [tensor for tensor in trail if tensor.roundoff and tensor not in subtotals]
         unmatched = (t for t in floats if self._relations[t].match is Match.UNMATCHED)
         for candidates in (filter(self._is_suspect, floats), unmatched):
             if first := next((t for t in candidates if not self.is_harmless(t)), None):
                 return first
         return self._last
+
+    def _subtotals(self, trail: Sequence[Captured]) -> set[Captured]:
+        """Numbers made from only some of the reference's terms, as a stage's share of a norm is."""
+        relations, found = self._relations, set[Captured]()
+        for tensor in (t for t in trail if t.elements == 1 and not t.over):
+            others = [parent for parent in tensor.parents if parent not in found]
+            twins = (twin for place in relations.places.same(tensor) for twin in place.tensors)
+            has_fewer = len(others) < max(len(twin.parents) for twin in (tensor, *twins))
+            if has_fewer and all(p.elements == 1 and relations.matches(p) for p in others):
+                found.add(tensor)
+        # They are judged where they meet, so they must be on their way to a reduction.
+        ahead = (t for t in reversed(trail) if t in found)
+        for tensor in ahead:
+            if not any(c.over or c in found for c in self._graph.children[tensor]):
+                found.remove(tensor)
+        return found
 
     def _is_suspect(self, tensor: Captured) -> bool:
         match = self._relations[tensor].match
@@ -79,7 +96,10 @@ class Trail:
         relations = self._relations
         # One call may send a wrong tensor and receive a right one.
         is_received = tensor.over and any(map(relations.matches, tensor.parents))
-        return _is_telling(tensor) and not is_received and not hidden_by(tensor, relations)
+        if is_received or not _is_telling(tensor) or hidden_by(tensor, relations):
+            return False
+        place, values = relations[tensor].counterpart, joined(tensor.values.values())
+        return not (place and place.pool.has_by_chance(values, tensor.noise))
 
 
 def _is_telling(tensor: Captured) -> bool:
