@@ -44,7 +44,9 @@ def check(subject: Subject, equal_streams: tuple[str, ...], as_json: bool) -> in
         verdict = counted(faults, "fault") if faults else "No faults"
         noun = "rank" if subject.is_for_torch else "replica"
         click.echo(f"{verdict}{notes} on {counted(replicas, noun)}.")
-    if replicas == 1:
+    if replicas == 1 and subject.is_for_torch:
+        click.echo("hint: one rank has none to differ from. Give -n a larger count.", err=True)
+    elif replicas == 1:
         click.echo(
             "hint: one replica has none to differ from. Give the Ir more, or use -n if the script "
             "calls available_replicas.",

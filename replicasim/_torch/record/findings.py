@@ -10,9 +10,11 @@ from replicasim._analysis.findings.finding import Finding, finding, is_silenced
 from replicasim._analysis.updates import Updates
 from replicasim._passes.pipeline import Compiled
 from replicasim._program.program import Program, walk
+from replicasim._program.storage import Buffer
 from replicasim._reports.check import findings_of
 from replicasim._support.source import Source
 from replicasim._support.words import first_few
+from replicasim._torch.record.ops import TorchOp
 from replicasim._torch.record.replication import Replication
 from replicasim._torch.record.trace import Trace
 
@@ -56,7 +58,13 @@ class _Wording:
     def __init__(self, program: Program, traces: Sequence[Trace], replication: Replication) -> None:
         self._replication, steps = replication, list(walk(program.run))
         self._bypasses = {v.name: v.bypass for trace in traces for v in trace.variables if v.bypass}
-        self._uses_items = any(trace.uses_items for trace in traces)
+        # What a number from Python reaches may have stayed equal by chance alone.
+        reached: set[Buffer] = set()
+        for step in steps:
+            takes_item = isinstance(step.op, TorchOp) and step.op.takes_item
+            if takes_item or any(view.buffer in reached for view in step.inputs):
+                reached.update(view.buffer for view in step.outputs)
+        self._by_chance = {slot.name for slot in program.variables if slot.view.buffer in reached}
         sums = (step for step in steps if step.op.reduces_by and step.grouping)
         self._reductions = list(dict.fromkeys(str(step.source) for step in sums))
         writes = {view.buffer: step.source for step in steps for view in step.outputs}
@@ -76,7 +84,7 @@ class _Wording:
         elif name in self._bypasses:
             lines[1:] = ["This forward pass bypasses the DDP wrapper, so DDP reduces nothing."]
             source, remedy = self._bypasses[name], "Call the wrapper, not the module inside it."
-        elif self._replication.stayed_equal(name) and not self._uses_items:
+        elif self._replication.stayed_equal(name) and name not in self._by_chance:
             code = "possibly-diverging-variable"
             lines.append("It did stay equal in the recorded steps.")
         elif self._reductions:

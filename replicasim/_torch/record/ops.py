@@ -8,7 +8,7 @@ from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.op import Op
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.terms import Numbers, Term
-from replicasim._ir.traffic import Pattern, Share
+from replicasim._ir.traffic import Pattern, Share, Traffic
 from replicasim.ops._transfers.host import HostLoad
 from replicasim.ops.collectives import _all_to_all, _broadcast, _gather, _permute, _reduce
 
@@ -21,6 +21,8 @@ class TorchOp(Op):
     settings: Hashable = ()
     logical: LogicalWork = LogicalWork(KernelKind.REDUCTION)
     linear: tuple[Term, ...] = ()
+    # One of its numbers came out of a tensor, by way of Python.
+    takes_item: bool = False
     strided = True
     widens_half = False
 
@@ -84,8 +86,8 @@ class Reduce(_reduce.AllReduce):
     name, pattern = "reduce", Pattern.TREE
 
     @property
-    def merge_key(self) -> None:
-        return None
+    def traffic(self) -> Traffic:
+        return Traffic("reduce", self.pattern)
 
 
 # PyTorch's buffers are flat, so the axes of these say nothing of how a tensor is cut.
@@ -109,8 +111,8 @@ class Gather(AllGather):
     """Only the root reads its result."""
 
     @property
-    def merge_key(self) -> None:
-        return None
+    def traffic(self) -> Traffic:
+        return Traffic("gather", self.pattern)
 
 
 class AllToAll(_all_to_all.AllToAll):
@@ -136,8 +138,8 @@ class Scatter(_broadcast.Broadcast):
         return Share((self.root,), position)
 
     @property
-    def merge_key(self) -> None:
-        return None
+    def traffic(self) -> Traffic:
+        return Traffic("scatter", self.pattern)
 
 
 class Transfer(_permute.Permute):

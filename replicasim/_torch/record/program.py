@@ -39,7 +39,8 @@ def program_of(
     else:
         chain = grouping_with(chains[0], ranks) or _refuse(chains[0], ranks)
         members = dict(zip(chains[0], chain.transpose().groups, strict=True))
-    streams = _streams(traces, made, shared)
+    # To an estimate, loading data is free.
+    streams = _streams(traces, made, shared) if replication else ()
     variables: list[VariableSlot] = []
     roles, parts = [], []
     whole = Program(ranks, 1, options, (), (), (), (), streams, ())
@@ -112,7 +113,7 @@ def _streams(
         if name not in loads:
             continue
         seen = {trace.rank: tuple(trace.inputs[key]) for trace in traces if key in trace.inputs}
-        equal = grouping_of(sets_by(seen), shared.ranks) if shared.isolates_calls else None
+        equal = grouping_of(sets_by(seen), shared.ranks)
         slots.append(StreamSlot(name, loads[name].outputs[0].spec, loads[name].source, equal))
     return tuple(slots)
 

@@ -108,5 +108,3 @@ class Trace:
     # For each input's key, its checksum in each step that had it.
     inputs: dict[Hashable, list[Hashable]] = field(default_factory=dict)
     is_compiled: bool = False
-    # Whether an op takes a number that came from a tensor by way of Python.
-    uses_items: bool = False

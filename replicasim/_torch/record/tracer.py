@@ -4,6 +4,7 @@ import itertools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -28,7 +29,7 @@ class Tracer(Listener):
         self._firsts: dict[str, tuple[Hashable, bool]] = {}
         self._later: defaultdict[str, list[Hashable]] = defaultdict(list)
         self._trace: Trace | None = None
-        self._is_compiled = self._uses_items = False
+        self._is_compiled = False
         self._waits: dict[Exchange, Hashable] = {}
         self.origins: Sequence[Tensor] = ()
         self._reset([])
@@ -83,9 +84,11 @@ class Tracer(Listener):
     ) -> None:
         if not (writes := [x for x in writes if x.numel()]):
             return
-        self._uses_items |= bool(self.origins)
         if not all(x.numel() for x in reads):
-            op = type(op)(op.called, op.settings, op.logical)
+            # Its terms count operands that are left out.
+            op = replace(op, linear=())
+        if self.origins:
+            op = replace(op, takes_item=True)
         read = self._log.read(reads, op.called, source)
         if self._state is not None:
             read += (
@@ -143,6 +146,8 @@ class Tracer(Listener):
             flat = h.tensor.detach().flatten()
             self._firsts[h.name] = checksum_of(flat), bool((flat == flat[:1]).all())
 
+    meets = updating
+
     def updated(self, held: Sequence[Held]) -> None:
         self._updated = len(self._log.events)
 
@@ -174,7 +179,6 @@ class Tracer(Listener):
     def result(self) -> Trace | None:
         if trace := self._trace:
             trace.inputs, trace.is_compiled = dict(self._log.inputs), self._is_compiled
-            trace.uses_items = self._uses_items
         return trace
 
 
