@@ -45,12 +45,11 @@ def parts_of(operation: Operation, splits_packing: bool) -> Iterator[Part]:
         if splits_packing or len({id(x.untyped_storage()) for x in targets}) > 1:
             yield from (Part(COPY, [source], [target]) for source, target in copies)
         else:
-            whole = given.get("out", operation.result)
-            yield Part(
-                Pack(name, logical=_POINTWISE), sources, targets if whole is None else [whole]
-            )
+            whole = list(tensors_in(given.get("out", operation.result)))
+            yield Part(Pack(name, logical=_POINTWISE), sources, whole or targets)
     elif name.startswith(_ON_LISTS):
-        count, each = len(arguments[0].value), name.removeprefix("_foreach_")
+        count = next(len(value) for value in given.values() if isinstance(value, list | tuple))
+        each = name.removeprefix("_foreach_")
         is_pointwise = each == name or _is_pointwise(each)
         for index in range(count):
             chosen = [_item(argument, index, count) for argument in arguments]
