@@ -25,7 +25,7 @@ SCRIPTS = {
 }
 # The counts that all the scripts can run on.
 RANKS = (2, 4)
-STEPS_A_TURN = 4
+STEPS_A_TURN = 3
 
 
 def measure(settings: Settings) -> Iterator[Comparison]:
