@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from replicasim import Ir, Session, Tensor, d2h_stream, dtypes, ops, variable
-from replicasim._ir.tracing import bind_arguments
+from replicasim import Ir, Session, dtypes, variable
 from replicasim._ir.variables import Variable
 from replicasim._support.arrays import Array
+from replicasim.addons.graph_cache import tensor_arguments
 from replicasim.addons.module import Module
 from replicasim.addons.named_tensors import NamedTensors
+from replicasim.addons.ops.streams import host_store
 
 __all__ = ["TensorInput", "ops_of_type", "run_module"]
 
@@ -40,17 +41,12 @@ def run_module(
 
     ir = Ir()
     with ir.main_graph:
-        given = [prepared(value) for value in args]
+        given = tuple(map(prepared, args))
         named = {name: prepared(value) for name, value in kwargs.items()}
         factories, graph = module.create_graph(*given, **named)
         variables = factories.init()
-        # A graph's inputs are in the order of the parameters, however the arguments were passed.
-        bound = bind_arguments(module, *given, **named)
-        tensors = [t for t in (*bound.args, *bound.kwargs.values()) if isinstance(t, Tensor)]
-        outputs = graph.bind(variables).call(*tensors)
-        streams = [d2h_stream(t.shape, t.dtype) for t in outputs]
-        for stream, t in zip(streams, outputs, strict=True):
-            ops.host_store(stream, t)
+        outputs = graph.bind(variables).call(tensor_arguments(module, given, named))
+        streams = [host_store(t) for t in outputs]
     session = Session(ir)
     session.write_variables_data(weights(variables) if callable(weights) else weights or {})
     with session:

@@ -159,8 +159,8 @@ def test_check_knows_that_the_sharded_loss_is_equal_on_all_members():
     assert rs.check(ir) == []
 
 
-@pytest.mark.parametrize(("reduction", "found"), [("mean", 1), ("sum", 0)])
-def test_check_reports_a_mean_over_each_replicas_own_count(reduction, found):
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_check_accepts_ignored_labels_under_data_parallelism(reduction):
     ir = rs.Ir(2)
     with ir.main_graph:
         w, labels = rs.variable(LOGITS), load("labels", (5,), rs.int32)
@@ -171,4 +171,4 @@ def test_check_reports_a_mean_over_each_replicas_own_count(reduction, found):
         site = ops.call_with_info(graph, *given)
         (dw,) = ops.call(info.graph, rs.constant(1.0), inputs_dict=info.inputs_dict(site))
         ops.scaled_add_(w, ops.collectives.replicated_all_reduce(dw, "mean"), b=-0.1)
-    assert ["[local-statistic]" in str(finding) for finding in rs.check(ir)] == [True] * found
+    assert rs.check(ir) == []

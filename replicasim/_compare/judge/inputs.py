@@ -54,10 +54,11 @@ def _of_inputs(reference: Capture, subject: Capture) -> Iterator[Mismatch]:
             # To leave some of the data unread is the program's doing.
             how = _how(subject.offered[key], reference.offered[key])[0] and how
         is_seed = tensors[0].dtype == "uint32"
+        is_own = is_seed or bool(how and _is_shifted(tensors, theirs[key]))
         is_small = theirs[key][0].elements * len(theirs[key]) <= _SETTING
         if how and not _is_elsewhere(theirs[key], ours, theirs):
             yield from (
-                Mismatch(t, None if is_seed else how, is_data and not (is_seed or is_small))
+                Mismatch(t, None if is_own else how, is_data and not (is_own or is_small))
                 for t in tensors
             )
     lost = {
@@ -67,6 +68,26 @@ def _of_inputs(reference: Capture, subject: Capture) -> Iterator[Mismatch]:
         if (step, name) not in theirs:
             how = "has no counterpart in the reference" if any(s == step for s, _ in lost) else None
             yield from (Mismatch(tensor, how) for tensor in tensors)
+
+
+def _is_shifted(ours: Sequence[Captured], theirs: Sequence[Captured]) -> bool:
+    """Whether they are the same indices, less the offset of each shard of a vocabulary."""
+    if ours[0].roundoff or sum(tensor.elements for tensor in ours) <= _SETTING:
+        return False
+    return _how(_unshifted(ours), _unshifted(theirs))[0] is None
+
+
+def _unshifted(tensors: Sequence[Captured]) -> list[Array]:
+    """Of replicas whose values differ only by a constant, the arrays of the highest one."""
+    held = defaultdict(list)
+    for tensor in tensors:
+        for replica, array in tensor.values.items():
+            held[replica].append(finite(array))
+    kept = {}
+    for arrays in sorted(held.values(), key=lambda arrays: joined(arrays).sum()):
+        values = joined(arrays)
+        kept[(values - values[:1]).tobytes()] = arrays
+    return [array for arrays in kept.values() for array in arrays]
 
 
 def _is_elsewhere(

@@ -1,6 +1,6 @@
 """Cross-entropy over classes that are divided among replicas."""
 
-from typing import get_args
+import numpy as np
 
 from replicasim import ReplicaGrouping, Tensor, constant, dtypes, ops
 from replicasim._ir.node import check_tensors, op_error
@@ -26,8 +26,6 @@ def cross_entropy_sharded_loss(
     minus this member's first class. A row whose label is ignored, or is no member's, has no loss
     and no gradient; only the ignored ones are left out of the mean's count.
     """
-    if reduction not in (choices := get_args(REDUCTION_TYPE)):
-        raise ValueError(f"reduction must be one of {choices}, not {reduction!r}.")
     column = _columns("cross_entropy_sharded_loss", logits, indices)
     width = logits.shape[1]
     whole, picked = split_classes.log_sum_exp_and_picked(
@@ -40,15 +38,14 @@ def cross_entropy_sharded_loss(
         return ops.greater(votes, constant(0, votes.dtype))
 
     has_loss = on_any_member(split_classes.is_own(column, width))
-    count: Tensor | int = max(1, column.nelms)
+    log_probs = ops.where(has_loss, picked - whole, constant(0, whole.dtype))
+    ignored: Tensor = constant(np.zeros(column.shape), dtypes.int32)
     if ignore_index is not None:
         check_tensors(ignore_index=ignore_index)
-        kept = ~on_any_member(ops.equal(column, in_dtype(ignore_index, dtypes.int32)))
-        has_loss = has_loss & kept
-        count = ops.maximum(ops.sum(ops.cast(kept, whole.dtype)), constant(1, whole.dtype))
-    loss = ops.where(has_loss, whole - picked, constant(0, whole.dtype))
-    if reduction != "none":
-        loss = ops.sum(loss) / count if reduction == "mean" else ops.sum(loss)
+        matches = ops.equal(column, in_dtype(ignore_index, dtypes.int32))
+        ignored = ops.cast(on_any_member(matches), dtypes.int32)
+    # Only the label's class is left, as class 0. An ignored row has the label 1.
+    loss = ops.nll_loss(log_probs.reshape_((-1, 1)), ignored, 1, reduction, log_prob=True)
     return in_dtype(loss, logits.dtype)
 
 
