@@ -1,6 +1,6 @@
 """Modules, training transforms, layers and fused ops, with the interface of `popxl_addons`."""
 
-from replicasim.addons import array_munging, module, ops, transforms, utils
+from replicasim.addons import array_munging, module, ops, rts, transforms, utils
 from replicasim.addons.array_munging import (
     handle_negative_axis,
     pad_axis,
@@ -123,6 +123,7 @@ __all__ = [
     "repeat_axis",
     "repeat_shard",
     "route_tensor_into_graph",
+    "rts",
     "seed_variable",
     "set_available_memory_proportion_by_ipu",
     "set_graph_available_memory_proportion_by_ipu",

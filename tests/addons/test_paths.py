@@ -146,7 +146,8 @@ def test_a_fresh_process_and_its_child_import_it_without_heavy_packages(tmp_path
         import popxl_addons as addons
 
         def look():
-            modules = [vars(addons)[n] for n in 'ops transforms module array_munging utils'.split()]
+            names = 'ops transforms module array_munging utils remote rts'.split()
+            modules = [vars(addons)[name] for name in names]
             assert all(map(inspect.ismodule, modules)) and addons.GIT_COMMIT is None
             assert addons.seed_variable is seed_variable
             assert addons.transforms.autodiff is addons.autodiff
