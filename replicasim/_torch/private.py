@@ -120,6 +120,25 @@ def script_like(wrapped: Any, original: Any) -> None:
         _builtins._register_builtin(wrapped, builtin)
 
 
+def fuse_rms_norm() -> None:
+    """Have RMSNorm take the two ops that it takes on a GPU, which keep no float32 copies."""
+    from torch._decomp import decomposition_table
+
+    aten = torch.ops.aten
+    for op in (aten._fused_rms_norm, aten._fused_rms_norm_backward):
+        torch.library.impl(f"aten::{op.__name__}", "CPU", decomposition_table[op.default])
+    spelt_out = torch.rms_norm
+
+    def fused(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
+        # A GPU has no kernel for mixed dtypes either.
+        if weight is not None and weight.dtype != input.dtype:
+            return spelt_out(input, normalized_shape, weight, eps)
+        return aten._fused_rms_norm(input, normalized_shape, weight, eps)[0]
+
+    script_like(fused, spelt_out)
+    torch.rms_norm = fused
+
+
 def fit_fsdp_to_cpus() -> None:
     """The first FSDP warns of weights on the CPU, and refuses to broadcast them."""
     checks = vars(sys.modules["torch.distributed.fsdp._init_utils"])

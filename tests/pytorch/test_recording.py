@@ -91,6 +91,19 @@ def test_a_collective_on_one_rank(tmp_path):
     assert "rank 1: model.py:5: barrier" in result.stdout
 
 
+def test_sparse_gradients_are_refused_rather_than_passed_over(tmp_path):
+    script = """
+        import torch, torch.distributed
+        table = torch.nn.Embedding(8, 2, sparse=True)
+        optimiser = torch.optim.SGD(table.parameters(), 0.1)
+        for step in range(4):
+            table(torch.tensor([step])).sum().backward()
+            optimiser.step()
+    """
+    result = cli("check", "-n", 1, write_script(tmp_path, script))
+    assert result.returncode == 2 and "records only dense tensors" in result.stderr
+
+
 def test_a_script_without_a_step_gets_no_verdict_and_saves_no_fake_weights(tmp_path):
     (checkpoint := tmp_path / "weights.pt").write_text("precious")
     script = f"""
@@ -129,3 +142,4 @@ def test_fsdp2_llama_is_estimated_like_the_built_in_transformer(tmp_path):
     wanted = json.loads(result.stdout)["estimates"][0]["step_seconds"]
     found = float(re.search(r"Estimated step</span>\s*<b>≈ ([\d.]+) ms", text)[1]) / 1000
     assert found == pytest.approx(wanted, rel=0.1)
+    assert "fused_rms_norm_backward" in text

@@ -9,6 +9,7 @@ import math
 import mmap
 import os
 import sys
+import warnings
 from collections.abc import Hashable
 from functools import wraps
 from typing import Any, NamedTuple
@@ -53,7 +54,9 @@ class FakeKernel:
         self._known: dict[Hashable, Any] = {}
         _keep_storages()
         _fuse_attention()
+        private.fuse_rms_norm()
         _keep_files()
+        warnings.filterwarnings("ignore", "DTensor random operators may not have complete support")
 
     def __call__(self, operation: Operation) -> Any:
         op, name = operation.op, operation.name

@@ -63,6 +63,12 @@ class Tracer(Listener):
         results = [x for x in tensors_in(operation.result) if is_data(x)]
         source = Source(*operation.source)
         given = list(tensors_in([*operation.args, *operation.kwargs.values()]))
+        met = [*given, *tensors_in(operation.result)] if self._number else []
+        if layouts := {x.layout for x in met} - {torch.strided}:
+            raise TypeError(
+                f"replicasim records only dense tensors, but {operation.name} has one of the "
+                f"layout {layouts.pop()}. For an embedding, pass sparse=False."
+            )
         if self._number and (results or given) and all(map(is_data, given)):
             if all(map(is_data, tensors_in(operation.result))):
                 for op, reads, writes in parts_of(operation, self._has_values):
