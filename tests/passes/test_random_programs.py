@@ -9,6 +9,7 @@ import replicasim as rs
 from replicasim._passes.pipeline import compile_ir
 from replicasim._program.options import Options
 from replicasim._program.program import walk
+from replicasim._runtime.launch import environment
 from tests.random_programs import examples, for_all, recipes
 from tests.random_shards import DETOURS
 from tests.random_statements import REDUCTIONS
@@ -60,7 +61,9 @@ def read_back(variable, rows):
     "replicas", [1, *(pytest.param(n, marks=pytest.mark.any_launch) for n in (2, 3, 4)), 6]
 )
 def test_results_are_the_references(replicas):
-    for_all(recipes(replicas, shards=True), check, COUNTS[replicas], series=replicas)
+    # Under mpiexec every rank builds and interprets each program, which plain pytest tries too.
+    count = 4 if environment.launched() else COUNTS[replicas]
+    for_all(recipes(replicas, shards=True), check, count, series=replicas)
 
 
 @pytest.fixture(scope="module")

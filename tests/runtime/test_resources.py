@@ -49,6 +49,7 @@ def growth(tmp_path, way, body):
     return json.loads(result.stdout)
 
 
+@pytest.mark.mpich
 def test_sessions_leak_no_communicator_or_memory(tmp_path):
     # MPICH has 2,046 communicators, and each session here holds 8 KB many times over.
     body = """
