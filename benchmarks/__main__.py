@@ -11,13 +11,23 @@ import click
 from benchmarks import accuracy
 from benchmarks.processes import BenchmarkError
 from benchmarks.results import machine, print_table
-from benchmarks.sections import collectives, compiling, memory, reorder, scale, torchrun, training
+from benchmarks.sections import (
+    collectives,
+    compiling,
+    layers,
+    memory,
+    reorder,
+    scale,
+    torchrun,
+    training,
+)
 from benchmarks.settings import PEERS, Settings
 
 SECTIONS = {
     "deep": partial(training.measure, "deep"),
     "wide": partial(training.measure, "wide"),
     "transformer": partial(training.measure, "transformer"),
+    "layers": layers.measure,
     "torchrun": torchrun.measure,
     "collectives": collectives.measure,
     "reorder": reorder.measure,
@@ -50,9 +60,16 @@ def comma_separated(kind: click.ParamType):
     callback=comma_separated(click.Choice(PEERS)),
     help=f"What to compare the jobs with.  [default: {','.join(PEERS)}]",
 )
+@click.option(
+    "--layers",
+    "layer_names",
+    metavar="TEXT,...",
+    callback=comma_separated(click.STRING),
+    help="Time only the layers whose names hold one of these, such as conv or gelu-bfloat16.",
+)
 @click.option("--quick", is_flag=True, help="A rough look: 4 replicas, 3 rounds, less work.")
 @click.option("--json", "as_json", is_flag=True, help="Print only JSON on standard output.")
-def main(sections, replicas, rounds, peers, quick, as_json) -> None:
+def main(sections, replicas, rounds, peers, layer_names, quick, as_json) -> None:
     """Time replicasim beside its peers, in the sections named or else in all.
 
     Sides take short turns, round after round, so that they meet the same noise. Figures are
@@ -63,6 +80,7 @@ def main(sections, replicas, rounds, peers, quick, as_json) -> None:
         rounds=rounds or (3 if quick else 9),
         peers=peers or PEERS,
         quick=quick,
+        layers=layer_names or (),
     )
     # Unwind, so that the sides are ended.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

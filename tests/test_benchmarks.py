@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import numpy as np
 import psutil
 import pytest
 
@@ -15,7 +16,7 @@ from benchmarks import turns
 from benchmarks.processes import ROOT, BenchmarkError, started
 from benchmarks.results import Comparison
 from benchmarks.rounds import FIRST_TOLERANCE, check_agreement, get_ready
-from benchmarks.sections import training
+from benchmarks.sections import layers, training
 from benchmarks.settings import Settings
 from benchmarks.turns import Request, Turn
 from tests.processes import stretched
@@ -102,7 +103,7 @@ def test_a_failing_side_shows_its_error():
 
 
 def test_a_missing_peer_is_skipped_with_a_hint(monkeypatch, capsys):
-    monkeypatch.setattr(training, "find_spec", lambda name: None)
+    monkeypatch.setattr("benchmarks.settings.find_spec", lambda name: None)
     settings = Settings(replicas=(2,), rounds=1, peers=("torch",), quick=True)
     (row,) = training.measure("deep", settings)
     assert (row.baseline_value, row.ratio, row.verdict) == (None, None, "skipped")
@@ -112,3 +113,22 @@ def test_a_missing_peer_is_skipped_with_a_hint(monkeypatch, capsys):
 @pytest.mark.parametrize(("value", "verdict"), [(2.5, "met"), (2.6, "missed")])
 def test_a_target_bounds_the_ratio(value, verdict):
     assert Comparison("deep", "ours", value, "peer", 2.0, target=1.25).verdict == verdict
+
+
+def test_the_chosen_layers_agree_with_pytorchs_and_are_summed_up():
+    pytest.importorskip("torch")
+    flags = ["--layers", "max-pool-b,swiglu-float16", "--rounds", "1", "--json"]
+    command = [sys.executable, "-m", "benchmarks", "layers", *flags]
+    output = subprocess.check_output(command, cwd=ROOT, timeout=stretched(100))
+    first, second, mean, worst = json.loads(output)["sections"]["layers"]
+    assert (first["case"], second["case"]) == ("swiglu-float16", "max-pool-bfloat16")
+    assert mean["ratio"] == pytest.approx(math.sqrt(first["ratio"] * second["ratio"]))
+    assert worst["ratio"] == max(first["ratio"], second["ratio"])
+    assert mean["target"] is None
+
+
+@pytest.mark.parametrize("wrong", [1.1, math.nan])
+def test_a_layer_with_a_wrong_gradient_is_refused(wrong):
+    right = [np.ones((4, 4))] * 2
+    with pytest.raises(BenchmarkError, match=r"gelu-bfloat16 differ by .* in gradient 1"):
+        layers.check_values("gelu-bfloat16", [right[0], right[1] * wrong], right)

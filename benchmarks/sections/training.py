@@ -1,9 +1,6 @@
 """The time of a training step, for replicasim and for each peer."""
 
-import shlex
-import sys
 from collections.abc import Iterator
-from importlib.util import find_spec
 
 import click
 
@@ -17,7 +14,7 @@ from benchmarks.processes import (
 )
 from benchmarks.results import Comparison
 from benchmarks.rounds import get_ready, median_seconds, warn_unless_asleep
-from benchmarks.settings import Settings
+from benchmarks.settings import Settings, is_installed
 from benchmarks.turns import Request
 
 # Long enough for the kernel to spread ranks that have just woken over the cores.
@@ -35,7 +32,7 @@ TARGETS = {
 
 def measure(job: str, settings: Settings) -> Iterator[Comparison]:
     peers = [peer for peer in settings.peers if (job, peer) != ("transformer", "hand-written")]
-    present = ["ours", *filter(_is_installed, peers)]
+    present = ["ours", *filter(is_installed, peers)]
     steps = 2 if settings.quick else STEPS_A_TURN[job]
     for replicas in settings.replicas:
         case = f"{replicas} replicas"
@@ -61,11 +58,3 @@ def launches(replicas: int) -> dict[str, Launch]:
         "torch": separate_ranks("torch_ddp", replicas),
         "jax": one_process("jax_shard_map"),
     }
-
-
-def _is_installed(peer: str) -> bool:
-    if peer in ("torch", "jax") and not find_spec(peer):
-        command = shlex.join([sys.executable, "-m", "pip", "install", peer])
-        click.echo(f"Skipping {peer}, which is not installed. Add it with: {command}", err=True)
-        return False
-    return True
