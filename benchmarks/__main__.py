@@ -24,9 +24,7 @@ from benchmarks.sections import (
 from benchmarks.settings import PEERS, Settings
 
 SECTIONS = {
-    "deep": partial(training.measure, "deep"),
-    "wide": partial(training.measure, "wide"),
-    "transformer": partial(training.measure, "transformer"),
+    **{job: partial(training.measure, job) for job in training.CONTESTS},
     "layers": layers.measure,
     "torchrun": torchrun.measure,
     "collectives": collectives.measure,

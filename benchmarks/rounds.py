@@ -35,10 +35,12 @@ def median_seconds(sides: Mapping[str, Side], request: Request, rounds: int) -> 
     return {name: statistics.median(times) for name, times in seconds.items()}
 
 
-def get_ready(sides: Mapping[str, Side], request: Request) -> None:
+def get_ready(
+    sides: Mapping[str, Side], request: Request, tolerance: float = FIRST_TOLERANCE
+) -> None:
     """An untimed round, so that no side is still starting or compiling while another is timed."""
     results = {name: side.turn(request).result for name, side in sides.items()}
-    check_agreement(results, FIRST_TOLERANCE)
+    check_agreement(results, tolerance)
 
 
 def check_agreement(results: Mapping[str, float], tolerance: float) -> None:

@@ -132,3 +132,14 @@ def test_a_layer_with_a_wrong_gradient_is_refused(wrong):
     right = [np.ones((4, 4))] * 2
     with pytest.raises(BenchmarkError, match=r"gelu-bfloat16 differ by .* in gradient 1"):
         layers.check_values("gelu-bfloat16", [right[0], right[1] * wrong], right)
+
+
+def test_the_llama_trains_as_pytorchs_does():
+    pytest.importorskip("torch")
+    launches = {name: training.launches(2)[name] for name in ("ours", "torch")}
+    with started(launches) as sides:
+        losses = {
+            n: side.turn(Request(("llama-float32", 2), 8)).result for n, side in sides.items()
+        }
+    assert losses["ours"] == pytest.approx(losses["torch"], rel=1e-5)
+    assert losses["ours"] < 0.95 * math.log(256)

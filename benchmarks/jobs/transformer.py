@@ -25,6 +25,12 @@ def in_pairs(weights):
     return embeddings, [inner[start : start + 6] for start in range(0, len(inner), 6)], norm, output
 
 
+def text(rng):
+    """One replica's sequences. Each token is a little above the last, which can be learnt."""
+    strides = rng.integers(1, 4, (BATCH, SEQUENCE + 1))
+    return (rng.integers(VOCABULARY, size=(BATCH, 1)) + strides.cumsum(axis=1)) % VOCABULARY
+
+
 class Transformer(Job):
     learning_rate = 0.05
 
@@ -42,9 +48,7 @@ class Transformer(Job):
         return [weight.astype(np.float32) for weight in weights + norm + dense(WIDTH, VOCABULARY)]
 
     def draw(self, rng):
-        # Each token is a little above the last, which can be learnt.
-        strides = rng.integers(1, 4, (BATCH, SEQUENCE + 1))
-        tokens = (rng.integers(VOCABULARY, size=(BATCH, 1)) + strides.cumsum(axis=1)) % VOCABULARY
+        tokens = text(rng)
         return tokens[:, :-1].astype(np.int32), tokens[:, 1:].astype(np.int32).ravel()
 
     def network(self, tokens, *weights):

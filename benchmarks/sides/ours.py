@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from itertools import cycle
 
 import replicasim as rs
+from benchmarks.jobs import llama
 from benchmarks.jobs.catalogue import JOBS
 from benchmarks.jobs.job import Job, Training
 from benchmarks.turns import serve
@@ -20,6 +21,8 @@ def stepping(program: Training, job: Job):
 
 def training(case):
     name, replicas = case
+    if name in llama.DTYPES:
+        return llama.stepping(name, replicas)
     return stepping(JOBS[name].build(replicas), JOBS[name])
 
 

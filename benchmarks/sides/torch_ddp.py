@@ -2,7 +2,7 @@
 
 import os
 import sys
-from contextlib import contextmanager
+from contextlib import nullcontext
 from itertools import cycle
 from pathlib import Path
 
@@ -10,8 +10,10 @@ import torch
 from torch import distributed, nn
 from torch.nn import functional
 
+from benchmarks.jobs import llama
 from benchmarks.jobs.catalogue import JOBS
 from benchmarks.jobs.transformer import BATCH, HEAD_WIDTH, HEADS, SEQUENCE, WIDTH, in_pairs
+from benchmarks.sides import torch_llama
 from benchmarks.turns import serve
 
 
@@ -56,9 +58,7 @@ class Model(nn.Module):
         return self.network(x, self.weights)
 
 
-@contextmanager
-def training(case):
-    name, _ = case
+def stepper(name):
     job = JOBS[name]
     model = nn.parallel.DistributedDataParallel(
         Model(transformer if name == "transformer" else classifier, job.initial_weights()),
@@ -77,7 +77,12 @@ def training(case):
         optimiser.step()
         return loss.item()
 
-    yield step
+    return step
+
+
+def training(case):
+    name, _ = case
+    return nullcontext(torch_llama.stepper(name) if name in llama.DTYPES else stepper(name))
 
 
 if __name__ == "__main__":
