@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from math import prod
 
 from replicasim._analysis.element_order import Origin
 from replicasim._analysis.layouts import Layouts, itemsize
@@ -24,7 +23,7 @@ from replicasim._program.bundle import Bundle
 from replicasim._program.inlined import Inlined
 from replicasim._program.program import Program, Step, VariableSlot, walk
 from replicasim._program.storage import View
-from replicasim._tiles import SMALL_TENSOR, PlainOrder, Reorder, TileMapping, linear
+from replicasim._tiles import PlainOrder, Reorder, TileMapping, linear
 
 
 @dataclass
@@ -182,8 +181,5 @@ def _reorder(members: _Members, shards: int, layouts: Layouts) -> Reorder:
     """The reorder for the layout of the group's first whole tensor."""
     shape = next(use.meta_shape for use in members.uses if use.meta_shape)
     if members.wholes:
-        reorder = Reorder(layouts.of(members.wholes[0]).reshape(shape), shards)
-        # A big, ragged layout would be reordered hundreds of times more slowly than it is copied.
-        if prod(shape) <= SMALL_TENSOR or reorder.is_strided:
-            return reorder
+        return Reorder(layouts.of(members.wholes[0]).reshape(shape), shards)
     return Reorder(linear(shape, itemsize(members.views[0].spec), layouts.target), shards)

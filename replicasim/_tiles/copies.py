@@ -1,13 +1,13 @@
-"""The balanced reorder as a few strided copies for each shard.
+"""The balanced reorder as a few strided copies.
 
 With the elements listed tile by tile, the reorder gives each member as many as a round-robin
 assignment would. So where a tile's runs lie follows from its *position*, the number of elements
 on earlier tiles, and tiles of one shape whose positions differ by a multiple of the shard count are
-cut alike and can be copied together.
+cut alike and can be copied together. So can the runs of members that are cut alike.
 """
 
-from collections.abc import Iterator
-from itertools import product
+from collections.abc import Iterable, Iterator
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
@@ -25,11 +25,14 @@ from replicasim._tiles.pieces import (
 
 
 class Copy(NamedTuple):
-    """A strided block of the whole tensor and its place in a shard, all counted in elements."""
+    """A strided block of the whole tensor and its place in shards, all counted in elements."""
 
     whole_start: int
     shard_start: int
     axes: tuple[tuple[int, int, int], ...]  # length, stride in the whole, stride in the shard
+    # Each of these gets such a block, `member_stride` further on in the whole than the last one's.
+    members: range = range(1)
+    member_stride: int = 0
 
 
 def shard_length(count: int, member: int, shards: int) -> int:
@@ -50,31 +53,43 @@ def share(position: int, size: int, member: int, shards: int) -> range:
     )
 
 
-def tiles_cut_alike(mapping: TileMapping, shards: int) -> list[Piece]:
+def tiles_cut_alike(mapping: TileMapping, shards: int) -> Iterator[Piece]:
     """The mapping as pieces that count positions in place of tiles, in steps that `shards` divides.
 
     The mapping must have at most one box on each tile.
     """
     counts = mapping.elements_per_tile()
     positions = np.roll(np.cumsum(counts) - counts, -mapping._first_tile)
-    return [
-        phase
-        for piece in mapping._cover.pieces
-        for even in _evenly_spaced(piece, positions)
-        for phase in _phases(even, shards)
-    ]
+    for piece in mapping._cover.pieces:
+        for even in _evenly_spaced(piece, positions):
+            yield from _phases(even, shards)
 
 
-def member_copies(pieces: list[Piece], member: int, shards: int) -> Iterator[Copy]:
-    """The copies that fill one member's shard, given the result of `tiles_cut_alike`."""
+def member_copies(pieces: Iterable[Piece], members: range, shards: int) -> Iterator[Copy]:
+    """The copies that fill these members' shards, given the result of `tiles_cut_alike`."""
     for piece in pieces:
         grid = tuple((length, stride, step // shards) for length, stride, step in piece.grid)
-        run = share(piece.tile, volume(piece.box), member, shards)
-        shard_start = shard_length(piece.tile, member, shards)
-        for start, box in _boxes_of_run(piece.start, piece.box, run.start, run.stop):
-            axes = tuple((n, stride, volume(box[i + 1 :])) for i, (n, stride, _) in enumerate(box))
-            yield Copy(start, shard_start, grid + axes)
-            shard_start += volume(box)
+        for alike, distance in _members_cut_alike(piece, members, shards):
+            run = share(piece.tile, volume(piece.box), alike[0], shards)
+            shard_start = shard_length(piece.tile, alike[0], shards)
+            for start, box in _boxes_of_run(piece.start, piece.box, run.start, run.stop):
+                axes = tuple((n, step, volume(box[i + 1 :])) for i, (n, step, _) in enumerate(box))
+                yield Copy(start, shard_start, grid + axes, alike, distance)
+                shard_start += volume(box)
+
+
+def _members_cut_alike(piece: Piece, members: range, shards: int) -> Iterator[tuple[range, int]]:
+    """Members whose runs of a box have one shape, and the distance between those runs."""
+    size, row = volume(piece.box), volume(piece.box[1:])
+    stride = piece.box[0].stride if piece.box else 0
+    # Runs change in length only where the leftovers start and stop going round.
+    turns = {edge % shards for edge in (piece.tile, piece.tile + size)}
+    edges = sorted({members.start, members.stop, *(turn for turn in turns if turn in members)})
+    for first, stop in pairwise(edges):
+        if length := len(share(piece.tile, size, first, shards)):
+            cycle = period(length, row)
+            for member in range(first, stop)[:cycle]:
+                yield range(member, stop, cycle), length * cycle // row * stride
 
 
 def _evenly_spaced(piece: Piece, positions: Indices) -> Iterator[Piece]:

@@ -1,5 +1,6 @@
 """The collective-balanced reorder, which decides what each shard of a tensor holds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import pairwise
@@ -7,16 +8,20 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from replicasim._support.arrays import Array, Call
-from replicasim._tiles.copies import Copy, member_copies, shard_length, share, tiles_cut_alike
-from replicasim._tiles.cover import SMALL_TENSOR, indices_on, tile_table
+from replicasim._support.arrays import Array, Call, Shape
+from replicasim._tiles.copies import Copy, shard_length
+from replicasim._tiles.cover import tile_table
 from replicasim._tiles.layouts import from_intervals
 from replicasim._tiles.mapping import TileMapping
-from replicasim._tiles.pieces import Indices, Piece
+from replicasim._tiles.pieces import Indices
+from replicasim._tiles.plans import INDICES_PER_COPY, Plan, plan_for
+from replicasim._tiles.tile_order import indices_by_tile, listing_copies
 
-# A bound strided copy, with its two views, takes about as much memory as this many indices.
-_INDICES_PER_COPY = 64
+Allocator = Callable[[Shape, np.dtype[Any]], Array]
+# NumPy has no elements of 2 GiB or more.
+_LONGEST_RUN = 2**30
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +34,7 @@ class Reorder:
 
     The `bind_` methods return calls that do the work each time they are made, on the arrays given.
     `whole` is C-contiguous, of any shape with the mapping's element count; `rows` has its dtype and
-    shape `(shards, shard_size)`, and each row is contiguous.
+    shape `(shards, shard_size)`, and each row is contiguous. `scratch` gives working memory.
     """
 
     mapping: TileMapping
@@ -49,14 +54,6 @@ class Reorder:
         """The number of padded elements in all shards together."""
         return -prod(self.mapping.shape) % self.shards
 
-    @property
-    def is_strided(self) -> bool:
-        """Whether strided copies can do the work, as they can for every freshly created layout.
-
-        If not, as for the transpose of most linear layouts, a big tensor is moved far more slowly.
-        """
-        return self.mapping._cover.one_box_per_tile
-
     def elements(self, member: int) -> int:
         """The number of real elements in a member's shard; they come before its padding."""
         if not 0 <= member < self.shards:
@@ -67,17 +64,22 @@ class Reorder:
         """Where the first member's shard lies: each run on the tile that it was cut from."""
         return _shard_mapping(self)
 
-    def bind_rearrange(self, whole: Array, rows: Array) -> list[Call]:
+    def bind_rearrange(
+        self, whole: Array, rows: Array, scratch: Allocator = np.empty
+    ) -> list[Call]:
         """Calls that copy `whole` into `rows`, a shard in each, and zero the padding."""
-        return self._bind(whole, self._by_member(rows), undo=False)
+        return self._bind(whole, rows, range(self.shards), scratch, undo=False)
 
-    def bind_undo(self, rows: Array, whole: Array) -> list[Call]:
+    def bind_undo(self, rows: Array, whole: Array, scratch: Allocator = np.empty) -> list[Call]:
         """Calls that put `whole` together from the shards in `rows`."""
-        return self._bind(whole, self._by_member(rows), undo=True)
+        return self._bind(whole, rows, range(self.shards), scratch, undo=True)
 
-    def bind_shard(self, whole: Array, member: int, out: Array) -> list[Call]:
+    def bind_shard(
+        self, whole: Array, member: int, out: Array, scratch: Allocator = np.empty
+    ) -> list[Call]:
         """Calls that copy one member's shard of `whole` into `out`, and zero its padding."""
-        return self._bind(whole, {member: out}, undo=False)
+        row = out.reshape(1, out.size, copy=False)
+        return self._bind(whole, row, range(member, member + 1), scratch, undo=False)
 
     def rearrange(self, whole: Array) -> Array:
         """A new array with one shard of `whole`, which need not be contiguous, in each row."""
@@ -93,83 +95,66 @@ class Reorder:
             call()
         return whole
 
-    def moves(self) -> tuple[int, int]:
-        """The strided copies that move the first shard, and their contiguous runs.
+    def plan(self, members: range) -> Plan | None:
+        """The strided copies that move these members' shards, or None if indices do."""
+        return plan_for(self.mapping, members, self.shards)
 
-        There are none if it is moved by a table of indices.
-        """
-        pieces = self._strided_pieces()
-        copies = [] if pieces is None else list(member_copies(pieces, 0, self.shards))
-        runs = (prod(axis[0] for axis in copy.axes if axis[1:] != (1, 1)) for copy in copies)
-        return len(copies), sum(runs)
-
-    def _by_member(self, rows: Array) -> dict[int, Array]:
-        if rows.shape != (self.shards, self.shard_size):
-            raise ValueError(f"rows need shape {(self.shards, self.shard_size)}, not {rows.shape}")
-        return dict(enumerate(rows))
-
-    def _bind(self, whole: Array, shards: dict[int, Array], *, undo: bool) -> list[Call]:
+    def _bind(
+        self, whole: Array, rows: Array, members: range, scratch: Allocator, *, undo: bool
+    ) -> list[Call]:
+        if rows.shape != (len(members), self.shard_size):
+            raise ValueError(f"rows need shape {(len(members), self.shard_size)}, not {rows.shape}")
         flat = _flat_bits(whole, prod(self.mapping.shape), whole.dtype, "the whole tensor")
+        _flat_bits(rows[0], self.shard_size, whole.dtype, "a shard")
+        if not flat.size:
+            return []
+        rows = rows.view(flat.dtype)
+        # Padded shards come last, and the last is the shortest.
+        full, shortest = max(0, self._unpadded - members.start), self.elements(members[-1])
+        padding = rows[full:, shortest:]
         calls: list[Call] = []
-        unpadded = {}
-        for member, shard in shards.items():
-            bits = _flat_bits(shard, self.shard_size, whole.dtype, "a shard")
-            count = self.elements(member)
-            if count:
-                unpadded[member] = bits[:count]
-            if count < self.shard_size and not undo:
-                calls.append(partial(bits[count:].view(np.uint8).fill, 0))
-        return calls + self._bind_moves(flat, unpadded, undo) if unpadded else calls
+        if padding.size and not undo:
+            calls.append(partial(padding.view(np.uint8).fill, 0))
 
-    def _strided_pieces(self) -> list[Piece] | None:
-        """What strided copies move, if they can and no table of indices would be smaller."""
-        if not self.is_strided:
-            return None
-        pieces = tiles_cut_alike(self.mapping, self.shards)
-        is_few = (len(pieces) - 1) * _INDICES_PER_COPY <= self.shard_size
-        return pieces if is_few or prod(self.mapping.shape) > SMALL_TENSOR else None
+        plan = self.plan(members)
+        if plan is None:
+            table = _shard_indices(self)[members.start : members.stop]
+            parts = (table[:full], rows[:full]), (table[full:, :shortest], rows[full:, :shortest])
+            return calls + [_bind_indexed(flat, *part, undo) for part in parts if part[0].size]
+        if not plan.listing:
+            return calls + _bind_copies(flat, plan.copies, rows, members.start, undo)
+        listed = scratch(flat.shape, flat.dtype)
+        listing = _bind_listing(self.mapping, flat, listed, undo)
+        cutting = _bind_copies(listed, plan.copies, rows, members.start, undo)
+        return cutting + listing if undo else calls + listing + cutting
 
-    def _bind_moves(self, flat: Array, shards: dict[int, Array], undo: bool) -> list[Call]:
-        if (pieces := self._strided_pieces()) is not None:
-            return [
-                _bind_copy(flat, copy, shard, undo)
-                for member, shard in shards.items()
-                for copy in member_copies(pieces, member, self.shards)
-            ]
-        if flat.size <= SMALL_TENSOR:
-            indices = _shard_indices(self)
-            return [_bind_indexed(flat, indices[k], shard, undo) for k, shard in shards.items()]
-        return [partial(self._move_tile_by_tile, flat, shards, undo)]
-
-    def _move_tile_by_tile(self, flat: Array, shards: dict[int, Array], undo: bool) -> None:
-        """Works out indices afresh, since keeping them would cost more than sharding saves."""
-        position = 0
-        for tile in np.flatnonzero(self.mapping.elements_per_tile()).tolist():
-            indices = indices_on(self.mapping._cover, self.mapping._own_tile(tile))
-            for member, shard in shards.items():
-                run = share(position, len(indices), member, self.shards)
-                place = shard[shard_length(position, member, self.shards) :][: len(run)]
-                _bind_indexed(flat, indices[run.start : run.stop], place, undo)()
-            position += len(indices)
+    @property
+    def _unpadded(self) -> int:
+        """How many shards have no padding."""
+        return self.shards - self.padding
 
 
 class PlainOrder(Reorder):
     """No reorder: the shards are consecutive slices, as those of a plain reduce-scatter are."""
 
-    @property
-    def is_strided(self) -> bool:
-        return True
-
     def elements(self, member: int) -> int:
         size = super().elements(0)
         return min(size, max(0, prod(self.mapping.shape) - member * size))
 
-    def moves(self) -> tuple[int, int]:
-        return 1, 1
+    def plan(self, members: range) -> Plan:
+        size, full = self.shard_size, self._unpadded
+        parts = members[: max(0, full - members.start)], range(full, full + 1)
+        return Plan(
+            [
+                Copy(part[0] * size, 0, ((self.elements(part[0]), 1, 1),), part, size)
+                for part in parts
+                if part and part[0] in members and self.elements(part[0])
+            ]
+        )
 
-    def _bind_moves(self, flat: Array, shards: dict[int, Array], undo: bool) -> list[Call]:
-        pairs = ((flat[k * self.shard_size :][: len(shard)], shard) for k, shard in shards.items())
-        return [partial(np.copyto, a, b) if undo else partial(np.copyto, b, a) for a, b in pairs]
+    @property
+    def _unpadded(self) -> int:
+        return prod(self.mapping.shape) // max(1, self.shard_size)
 
 
 @lru_cache(maxsize=256)
@@ -180,16 +165,17 @@ def _shard_mapping(reorder: Reorder) -> TileMapping:
 
 
 @lru_cache(maxsize=32)
-def _shard_indices(reorder: Reorder) -> list[Indices]:
-    """The flat indices in each member's shard. Only for small tensors."""
+def _shard_indices(reorder: Reorder) -> Indices:
+    """The flat indices in each member's shard, as rows. Padding has index 0."""
     mapping = reorder.mapping
     tiles = (tile_table(mapping._cover) + mapping._first_tile) % mapping.tiles
     by_tile = np.argsort(tiles, kind="stable")
     # Assign the elements round-robin, then sort each tile's members so that they form runs.
     keys = tiles[by_tile] * reorder.shards + np.arange(len(tiles)) % reorder.shards
-    members = np.sort(keys) % reorder.shards
-    ends = np.cumsum(np.bincount(members))
-    return np.split(by_tile[np.argsort(members, kind="stable")], ends[:-1])
+    by_member = by_tile[np.argsort(np.sort(keys) % reorder.shards, kind="stable")]
+    # Each padded shard lacks just its last element.
+    ends = np.cumsum([reorder.elements(member) for member in range(reorder.shards)])
+    return np.insert(by_member, ends[reorder._unpadded :], 0).reshape(reorder.shards, -1)
 
 
 def _flat_bits(array: Array, size: int, dtype: np.dtype[Any], role: str) -> Array:
@@ -214,18 +200,44 @@ def _bind_indexed(flat: Array, indices: Indices, shard: Array, undo: bool) -> Ca
     return partial(flat.take, indices, out=shard, mode="clip")
 
 
-def _bind_copy(flat: Array, copy: Copy, shard: Array, undo: bool) -> Call:
-    axes, itemsize, run = copy.axes, flat.itemsize, 1
-    if axes and axes[-1][1:] == (1, 1):
-        # NumPy moves a short contiguous run faster as one long element than in a loop of its own.
-        run, axes = axes[-1][0], axes[:-1]
-    shape, dtype = [axis[0] for axis in axes], _bits(run * itemsize)
+def _bind_listing(mapping: TileMapping, flat: Array, listed: Array, undo: bool) -> list[Call]:
+    copies = listing_copies(mapping, flat.size // INDICES_PER_COPY)
+    if copies is None:
+        return [_bind_indexed(flat, _listed_indices(mapping), listed, undo)]
+    return _bind_copies(flat, copies, listed[None], 0, undo)
 
-    def view(array: Array, start: int, strides: list[int]) -> Array:
-        return np.ndarray(shape, dtype, array, start * itemsize, [s * itemsize for s in strides])
 
-    block = view(flat, copy.whole_start, [axis[1] for axis in axes])
-    place = view(shard, copy.shard_start, [axis[2] for axis in axes])
-    return (
-        partial(block.__setitem__, ..., place) if undo else partial(place.__setitem__, ..., block)
-    )
+@lru_cache(maxsize=4)
+def _listed_indices(mapping: TileMapping) -> Indices:
+    return np.concatenate(list(indices_by_tile(mapping)))
+
+
+def _bind_copies(
+    flat: Array, copies: list[Copy], rows: Array, first_member: int, undo: bool
+) -> list[Call]:
+    itemsize = flat.itemsize
+    pitch = rows.strides[0] // itemsize if len(rows) > 1 else 0
+    if pitch < 0:
+        raise ValueError(f"rows must rise in memory, but have strides {rows.strides}")
+    # From the first row to the last, with whatever lies between them.
+    stretch = as_strided(rows, [(len(rows) - 1) * pitch + rows.shape[1]], [itemsize])
+
+    def bound(copy: Copy) -> Call:
+        members, run = copy.members, 1
+        axes = ((len(members), copy.member_stride, members.step * pitch), *copy.axes)
+        axes = tuple(axis for axis in axes if axis[0] > 1)
+        if axes and axes[-1][1:] == (1, 1) and axes[-1][0] * itemsize <= _LONGEST_RUN:
+            # NumPy moves a short contiguous run faster as one long element than in a loop.
+            run, axes = axes[-1][0], axes[:-1]
+        shape, dtype = [axis[0] for axis in axes], _bits(run * itemsize)
+
+        def view(array: Array, start: int, side: int) -> Array:
+            strides = [axis[side] * itemsize for axis in axes]
+            return np.ndarray(shape, dtype, array, start * itemsize, strides)
+
+        block = view(flat, copy.whole_start, 1)
+        place = view(stretch, (members.start - first_member) * pitch + copy.shard_start, 2)
+        target, source = (block, place) if undo else (place, block)
+        return partial(target.__setitem__, ..., source)
+
+    return list(map(bound, copies))

@@ -200,13 +200,20 @@ def test_the_bundle():
         bundle[plain]
 
 
-def test_a_big_ragged_layout_is_still_reordered_by_strided_copies():
-    ir = rs.Ir(2)
+def test_a_big_ragged_layout_gets_the_balanced_reorder():
+    ir, data = rs.Ir(2), np.arange(270 * 250, dtype=np.float32).reshape(270, 250)
     with ir.main_graph:
-        ragged = ops.host_load(rs.h2d_stream((700, 900), rs.float32)).T
+        ragged = (rs.variable(data) + 1).T
         shard = scatter(ragged)
-    assert not rs.tile_mapping(ragged)._cover.one_box_per_tile
-    assert compile_ir(ir, rs.Options()).bundle[shard].reorder.is_strided
+        streams = [store(t) for t in (shard, replica_sharded_slice(ragged))]
+        gathered = store(replicated_all_gather(shard))
+    mapping = rs.tile_mapping(ragged, FEW_TILES.target)
+    assert not mapping._cover.one_box_per_tile
+    outputs, _ = run(ir)
+    expected = (data.T + 1).ravel()[shard_indices(tile_of_each_element(mapping), 2)]
+    assert np.array_equal(outputs[streams[0]], 2 * expected)
+    assert np.array_equal(outputs[streams[1]], expected)
+    assert np.array_equal(outputs[gathered][1], 2 * (data.T + 1))
 
 
 @pytest.mark.parametrize(("length", "gathered_over", "shards"), [(9, 4, 4), (9, 0, 2), (3, 0, 4)])

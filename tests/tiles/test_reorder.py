@@ -1,21 +1,28 @@
 import pickle
 import tracemalloc
+from functools import cache
 from random import Random
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-from replicasim._tiles import Reorder, Target, blocks, from_intervals, linear
+from replicasim._tiles import PlainOrder, Reorder, Target, blocks, from_intervals, linear, plans
 from replicasim._tiles import reorder as reorder_module
 from tests.tiles.oracle import random_mapping, shard_indices, tile_of_each_element
 
 
-@pytest.fixture(params=["small", "big"])
+@pytest.fixture(params=["small", "big", "listed", "listed by a table"])
 def either_size(request, monkeypatch):
-    """Runs a test on small tensors twice, the second time as if they were big."""
-    if request.param == "big":
-        monkeypatch.setattr(reorder_module, "SMALL_TENSOR", 0)
+    """Runs a test on small tensors as they are, and then in each way that big ones are moved."""
+    if request.param != "small":
+        monkeypatch.setattr(plans, "SMALL_TENSOR", 0)
+        monkeypatch.setattr(plans, "INDICES_PER_COPY", 1)
+    if request.param.startswith("listed"):
+        monkeypatch.setattr(plans, "_FEW_COPIES", 0)
+    if request.param == "listed":
+        monkeypatch.setattr(reorder_module, "INDICES_PER_COPY", 1)
+    monkeypatch.setattr(reorder_module, "plan_for", cache(plans.plan_for.__wrapped__))
 
 
 def run(calls):
@@ -118,16 +125,53 @@ def test_a_matrix_on_the_default_target(first_tile):
 def test_binding_a_big_tensor_keeps_no_table(layout, axes):
     reorder = Reorder(layout((1024, 1024), 4, Target()).transpose(axes), 3)
     whole, rows = numbered((1024, 1024)), np.empty((3, reorder.shard_size), np.int32)
+    scratch = np.empty(whole.size, np.uint32)
     tracemalloc.start()
     try:
-        calls = reorder.bind_rearrange(whole, rows)
+        calls = reorder.bind_rearrange(whole, rows, lambda *_: scratch)
         run(calls)
-        assert tracemalloc.get_traced_memory()[1] < whole.nbytes / 4
+        kept = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert reorder.is_strided == (layout is blocks or axes == (0, 1))
-    assert len(calls) < 100
+    # A ragged layout takes a few copies for each tile. A table would be twice the tensor's size.
+    is_ragged = layout is linear and axes == (1, 0)
+    assert kept < whole.nbytes / (1 if is_ragged else 4)
+    assert len(calls) < (3 * Target().tiles if is_ragged else 100)
     assert np.array_equal(reorder.undo(rows), whole)
+
+
+@pytest.mark.parametrize(
+    ("order", "layout", "shape", "most"),
+    [
+        (PlainOrder, linear, (1021, 1031), 3),
+        (Reorder, blocks, (100, 100), 3),
+        (Reorder, linear, (1472, 512), 1),
+        (Reorder, blocks, (1024, 1024), 128),
+        # Tiles that do not divide evenly are cut in as many ways as there are tiles, at most.
+        (Reorder, linear, (1021, 1031), 3 * 1472),
+        (Reorder, blocks, (1021, 1031), 3 * 1472),
+    ],
+)
+def test_members_that_are_cut_alike_share_their_calls(order, layout, shape, most):
+    reorder = order(layout(shape, 4, Target()), 512)
+    whole, rows = numbered(shape), np.empty((512, reorder.shard_size), np.int32)
+    calls, shard = reorder.bind_rearrange(whole, rows), np.empty_like(rows[0])
+    run(calls + reorder.bind_shard(whole, 300, shard))
+    assert len(calls) <= most
+    assert np.array_equal(shard, rows[300])
+    assert np.array_equal(reorder.undo(rows), whole)
+
+
+@pytest.mark.parametrize("size", range(12))
+def test_the_plain_order_cuts_consecutive_slices(size):
+    order, whole = PlainOrder(linear((size,), 4, Target()), 5), numbered((size,))
+    expected = np.pad(whole, (0, order.padding)).reshape(5, order.shard_size)
+    rows, shards = np.full_like(expected, -1), np.full_like(expected, -1)
+    run(order.bind_rearrange(whole, rows))
+    for member, shard in enumerate(shards):
+        run(order.bind_shard(whole, member, shard))
+    assert rows.tolist() == shards.tolist() == expected.tolist()
+    assert np.array_equal(order.undo(rows), whole)
 
 
 def test_plans_are_not_pickled():

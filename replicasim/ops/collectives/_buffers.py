@@ -55,10 +55,7 @@ class Split:
     def cost(self, whole: TensorSpec) -> Cost:
         if self.reorder is None:
             return copy(whole, whole) + Cost(rows=self.rows * math.prod(whole.shape[: self.axis]))
-        copies, runs = self.reorder.moves()
-        if not copies:
-            return Cost(calls=self.rows, elements=whole.nelms)
-        return Cost(calls=self.rows * copies, streamed=2 * whole.nbytes, rows=self.rows * runs)
+        return reorder_cost(self.reorder, whole, range(self.rows))
 
 
 class Pack(Op):
@@ -73,7 +70,7 @@ class Pack(Op):
 
     def bind(self, replica: Replica, rows: Array, whole: Array, /) -> Iterator[Call]:
         if self.split.reorder:
-            yield from self.split.reorder.bind_rearrange(whole, rows)
+            yield from self.split.reorder.bind_rearrange(whole, rows, replica.scratch)
         elif whole.size == rows.size:
             yield bind_copy(*self._matched(rows, whole))
         else:
@@ -96,12 +93,23 @@ class Pack(Op):
 class Unpack(Pack):
     def bind(self, replica: Replica, whole: Array, rows: Array, /) -> Iterator[Call]:
         if self.split.reorder:
-            yield from self.split.reorder.bind_undo(rows, whole)
+            yield from self.split.reorder.bind_undo(rows, whole, replica.scratch)
         else:
             yield bind_copy(*self._matched(rows, whole)[::-1])
 
     def cost(self, whole: TensorSpec, rows: TensorSpec, /) -> Cost:
         return self.split.cost(whole)
+
+
+def reorder_cost(reorder: Reorder, whole: TensorSpec, members: range) -> Cost:
+    """Moving these members' shards into `whole` or out of it."""
+    plan, fraction = reorder.plan(members), len(members) / reorder.shards
+    if plan is None:
+        return Cost(calls=1, elements=whole.nelms * fraction)
+    cost = Cost(calls=len(plan.copies), streamed=2 * whole.nbytes * fraction, rows=plan.runs)
+    if plan.listing:
+        cost += Cost(calls=plan.listing, elements=whole.nelms, scratch=whole.nbytes)
+    return cost
 
 
 def columns(buffer: Operand, widths: Iterable[int]) -> Iterator[Operand]:

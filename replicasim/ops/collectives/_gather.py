@@ -22,7 +22,7 @@ from replicasim._support.arrays import Array, Call
 from replicasim._tiles import Reorder
 from replicasim.ops._axes import checked_axis
 from replicasim.ops._indexing.shape import reshaped
-from replicasim.ops.collectives._buffers import Split, shard_size
+from replicasim.ops.collectives._buffers import Split, reorder_cost, shard_size
 from replicasim.ops.collectives._collective import (
     Collective,
     Grouped,
@@ -140,10 +140,11 @@ class ShardSlice(Grouped):
 
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
         assert self.reorder is not None
-        return self.reorder.bind_shard(x, self.grouping.position_of(replica.index), out)
+        member = self.grouping.position_of(replica.index)
+        return self.reorder.bind_shard(x, member, out, replica.scratch)
 
     def cost(self, out: TensorSpec, x: TensorSpec) -> Cost:
-        return Split(self.grouping.size, reorder=self.reorder).cost(x) * (1 / self.grouping.size)
+        return reorder_cost(self.reorder, x, range(1)) if self.reorder else cost.copy(out, out)
 
     def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
         return LogicalWork(KernelKind.OPAQUE, nbytes=2 * outputs[0].nbytes)
