@@ -17,4 +17,3 @@ __version__ = "0.1.0"
 
 from replicasim._runtime.launch import joining  # noqa: E402, F401
 from replicasim.compat import _paths  # noqa: E402, F401
-from replicasim.ops import _operators  # noqa: E402, F401

@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 import replicasim
-from replicasim._cli.exits import reporting_failures
-from replicasim._cli.script import BadInput
+from replicasim._cli.exits import BadInput, reporting_failures
+from replicasim._support.garbage import kept_until_exit
 from replicasim.errors import LaunchError
 
 # In the order that the help lists them.
@@ -72,4 +72,7 @@ def cli() -> None:
 
 
 def main() -> None:
+    # Every command needs most of what `run` imports, and under mpirun every rank comes here.
+    with kept_until_exit():
+        import_module(f"{__name__}.run")
     cli.main(prog_name="replicasim")

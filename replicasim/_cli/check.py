@@ -5,9 +5,9 @@ import dataclasses
 import click
 
 from replicasim._analysis.findings.finding import Finding
+from replicasim._cli.exits import BadInput
 from replicasim._cli.flags import equal_stream_flag, replicas_flag
 from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
-from replicasim._cli.script import BadInput
 from replicasim._ir.ir import Ir
 from replicasim._passes.pipeline import Compiled
 from replicasim._reports.check import findings_of, stream_names

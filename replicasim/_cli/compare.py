@@ -5,11 +5,11 @@ from typing import Any
 import click
 
 import replicasim
-from replicasim._cli.exits import refusing_hard_exits
+from replicasim._cli.exits import BadInput, refusing_hard_exits
 from replicasim._cli.flags import stacked
 from replicasim._cli.inspecting import echo_json, json_flag, stdout_to_stderr
 from replicasim._cli.numbers import Count
-from replicasim._cli.script import BadInput, Script, script_arguments, script_command
+from replicasim._cli.script import Script, script_arguments, script_command
 from replicasim._compare.comparison import Comparison
 from replicasim._compare.judge.layouts import Declared
 from replicasim._runtime.launch import environment, start

@@ -5,11 +5,12 @@ from typing import Any
 
 import click
 
+from replicasim._cli.exits import BadInput
 from replicasim._cli.flags import stacked
 from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
 from replicasim._cli.numbers import Count, Counts
 from replicasim._cli.output import OutputFile
-from replicasim._cli.script import BadInput, ignored_counts
+from replicasim._cli.script import ignored_counts
 from replicasim._cost.accelerator import Accelerator
 from replicasim._cost.machine import DEFAULT, Machine, MachineFileError, load
 from replicasim._cost.prices import KERNELS

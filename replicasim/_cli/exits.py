@@ -11,13 +11,18 @@ from typing import NoReturn
 
 import click
 
-from replicasim._cli.script import BadInput
 from replicasim._runtime.launch import abort, environment
 
 CRASHED = os.EX_SOFTWARE
 PIPE_CLOSED = 128 + signal.SIGPIPE
 
 _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF)
+
+
+class BadInput(click.ClickException):
+    """The command could not do its work. Exit code 1 is left for what it finds."""
+
+    exit_code = 2
 
 
 @contextmanager

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import click
 
+from replicasim._cli.exits import BadInput
 from replicasim._cli.numbers import Count
-from replicasim._cli.script import BadInput
 from replicasim._ir.grouping import Grouping
 from replicasim._support.words import counted, number_list
 

@@ -12,16 +12,10 @@ from typing import Any
 import click
 
 import replicasim
-from replicasim._cli.exits import refusing_hard_exits
+from replicasim._cli.exits import BadInput, refusing_hard_exits
 from replicasim._cli.flags import compile_flags, stacked, take_overrides
 from replicasim._cli.numbers import Count
-from replicasim._cli.script import (
-    BadInput,
-    Script,
-    script_arguments,
-    script_command,
-    show_users_traceback,
-)
+from replicasim._cli.script import Script, script_arguments, script_command, show_users_traceback
 from replicasim._ir.ir import Ir
 from replicasim._passes.pipeline import Compiled
 from replicasim._reports.compilation import Compilation

@@ -1,7 +1,6 @@
 """Numbers as people type them. An ambiguous one gets an error or a warning."""
 
 import re
-from fractions import Fraction
 from itertools import pairwise
 from typing import Any
 
@@ -97,4 +96,5 @@ class Size(click.ParamType):  # type: ignore[type-arg]
         if not prefix and (len(decimals) == 3 or decimals.strip("0")):
             self.fail(f"{value!r} needs a unit, or else no point: bytes are whole.", param, ctx)
         base = 1000 if rest.lower() == "b" else 1024
-        return int(Fraction(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
+        unit: int = base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0)
+        return int(number.replace(".", "")) * unit // int(10 ** len(decimals))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from replicasim._cli.script import BadInput
+from replicasim._cli.exits import BadInput
 
 
 class OutputFile:

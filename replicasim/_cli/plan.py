@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from replicasim._cli.estimate import chosen_machine, chosen_overlap, overlap_flags
+from replicasim._cli.exits import BadInput
 from replicasim._cli.inspecting import Subject, echo_json, json_flag
 from replicasim._cli.numbers import Count
 from replicasim._cli.output import OutputFile
 from replicasim._cli.plan_flags import flag_of, pin_flags, script_words, varied
-from replicasim._cli.script import BadInput, Script, show_users_traceback
+from replicasim._cli.script import Script, show_users_traceback
 from replicasim._reports.compilation import Compilation
 from replicasim._support.words import printable
 

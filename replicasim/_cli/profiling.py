@@ -1,19 +1,22 @@
 """`run --trace` and `run --profile`."""
 
+from __future__ import annotations
+
 import os
 import sys
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import click
 
+from replicasim._cli.exits import BadInput
 from replicasim._cli.flags import stacked
-from replicasim._cli.output import OutputFile
-from replicasim._cli.script import BadInput
-from replicasim._reports.profile import profile_lines
-from replicasim._reports.recording import EVENT_LIMIT, Recording
-from replicasim._reports.trace import shortfall, trace_text
 from replicasim._runtime.launch import abort, environment
 from replicasim._support import script_context
+
+# Every rank imports this module, so the reports are imported only where they are made.
+if TYPE_CHECKING:
+    from replicasim._reports.recording import Recording
 
 profiling_flags = stacked(
     click.option(
@@ -42,6 +45,9 @@ class Profiler:
         job = environment.launched()
         if job and job.rank:
             return
+        from replicasim._cli.output import OutputFile
+        from replicasim._reports.recording import EVENT_LIMIT, Recording
+
         if trace is not None:
             try:
                 self._file = OutputFile(trace, inputs=[script])
@@ -67,6 +73,8 @@ class Profiler:
         # A child that the script forked also calls this, and must not write.
         if recording is None or os.getpid() != self._process:
             return True
+        from replicasim._reports.profile import profile_lines
+
         with recording.lock:
             if self._recording is None:
                 return True
@@ -83,6 +91,8 @@ class Profiler:
             return self._trace is None or self._write(recording)
 
     def _write(self, recording: Recording) -> bool:
+        from replicasim._reports.trace import shortfall, trace_text
+
         try:
             self._file.write(map(str.encode, trace_text(recording)))
         except BadInput as refusal:

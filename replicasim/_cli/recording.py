@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from replicasim._analysis.findings.finding import Finding, finding
 from replicasim._cli import torchrun
-from replicasim._cli.script import BadInput, Script
+from replicasim._cli.exits import BadInput
+from replicasim._cli.script import Script
 from replicasim._program.options import Options
 from replicasim._runtime.launch import limits
 from replicasim._support import script_context

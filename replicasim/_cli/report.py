@@ -11,10 +11,10 @@ import replicasim
 from replicasim._cli import recording
 from replicasim._cli.compare import compared, comparison_flags
 from replicasim._cli.estimate import chosen_machine, chosen_overlap, machine_flags
+from replicasim._cli.exits import BadInput
 from replicasim._cli.flags import equal_stream_flag, replicas_flag
 from replicasim._cli.inspecting import Subject, inspecting_command
 from replicasim._cli.output import OutputFile
-from replicasim._cli.script import BadInput
 from replicasim._support.words import byte_size, printable
 
 

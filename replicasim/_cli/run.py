@@ -7,18 +7,12 @@ from typing import Any, NoReturn
 
 import click
 
-from replicasim._cli import torchrun
+from replicasim._cli.exits import BadInput
 from replicasim._cli.flags import compile_flags, replicas_flag, take_overrides
 from replicasim._cli.profiling import Profiler, profiling_flags
-from replicasim._cli.script import (
-    BadInput,
-    Script,
-    script_arguments,
-    script_command,
-    show_users_traceback,
-)
+from replicasim._cli.script import Script, script_arguments, script_command, show_users_traceback
 from replicasim._program.options import Options
-from replicasim._runtime.launch import abort, environment, launcher, start
+from replicasim._runtime.launch import abort, environment, start
 from replicasim._support import script_context
 from replicasim._support.words import counted
 
@@ -66,12 +60,16 @@ def run(
     replicas, job = flags.pop("replicas"), environment.launched()
     script = Script("run", model, args, replicas, take_overrides(flags))
     if job and replicas and replicas > job.size:
+        from replicasim._runtime.launch.launcher import relaunch_command
+
         raise click.ClickException(
             f"-n asks for {replicas} replicas, but the launcher started "
-            f"{counted(job.size, 'rank')}. Start it with:\n  {launcher.relaunch_command(replicas)}"
+            f"{counted(job.size, 'rank')}. Start it with:\n  {relaunch_command(replicas)}"
         )
     profiler = Profiler(trace, profile, model)
     if script.is_for_torch() if for_torch is None else for_torch:
+        from replicasim._cli import torchrun
+
         torchrun.check_request(script)
         if not job:
             _restart_on_ranks(replicas or 1)
@@ -106,6 +104,8 @@ def run(
 
 
 def _restart_on_ranks(ranks: int) -> NoReturn:
+    from replicasim._runtime.launch import launcher
+
     start.check_launchable(ranks)
     command = [*launcher.library().local_command(ranks), sys.executable, *sys.orig_argv[1:]]
     os.execv(command[0], command)

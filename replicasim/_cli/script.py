@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from replicasim import compat
+from replicasim._cli.exits import BadInput
 from replicasim._cli.flags import stacked
 from replicasim._ir.ir import Ir
 from replicasim._runtime.launch import environment
@@ -26,12 +27,6 @@ script_arguments = stacked(
     click.argument("model", metavar="MODEL.py"),
     click.argument("args", nargs=-1, type=click.UNPROCESSED),
 )
-
-
-class BadInput(click.ClickException):
-    """The command could not do its work. Exit code 1 is left for what it finds."""
-
-    exit_code = 2
 
 
 def script_command(function: Callable[..., Any]) -> click.Command:

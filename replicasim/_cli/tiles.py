@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import click
 
+from replicasim._cli.exits import BadInput
 from replicasim._cli.flags import replicas_flag
 from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
-from replicasim._cli.script import BadInput
 from replicasim._reports.schedule import Json
 from replicasim._support.source import Source
 from replicasim._support.words import byte_size, counted, first_few, printable, role_name

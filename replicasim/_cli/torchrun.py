@@ -12,9 +12,10 @@ from typing import NoReturn
 
 import click
 
+from replicasim._cli.exits import BadInput
 from replicasim._cli.profiling import Profiler
-from replicasim._cli.script import BadInput, Script, show_users_traceback
-from replicasim._runtime.launch import abort, environment, launcher
+from replicasim._cli.script import Script, show_users_traceback
+from replicasim._runtime.launch import abort, environment, mpi
 from replicasim._support.words import counted
 
 
@@ -55,7 +56,7 @@ def run_rank(script: Script, profiler: Profiler) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A launcher gives the script a pipe, not a terminal.
         sys.stdout.reconfigure(line_buffering=True)
-    launcher.join_job()
+    mpi.join_job()
     # These start MPI and import PyTorch, which reads the environment.
     from replicasim._runtime.comm.peers import Peers
     from replicasim._torch.environment import torchrun_variables

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Iterable
+from functools import cache
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, NewType, NoReturn, Self
 
 from replicasim import dtypes
@@ -19,19 +21,23 @@ if TYPE_CHECKING:
     from replicasim._ir.graph import Graph
     from replicasim._ir.ir import Ir
 
-# What a tensor's methods do. Ops are built on tensors, so `ops` fills this in, not the reverse.
-METHODS: dict[str, Callable[..., Tensor]] = {}
+
+@cache
+def _method(name: str) -> Callable[..., Tensor]:
+    """What a tensor's method does. Ops are built on tensors, so they are imported on first use."""
+    method: Callable[..., Tensor] = import_module("replicasim.ops._operators").METHODS[name]
+    return method
 
 
 def _operator(name: str) -> Callable[[Tensor, Any], Tensor]:
-    return lambda self, other: METHODS[name](self, other)
+    return lambda self, other: _method(name)(self, other)
 
 
 def _rebinding(name: str, symbol: str) -> Callable[[Tensor, Any], Tensor]:
     """An assignment such as `-=`, which in PopXL writes nothing but names a new tensor."""
 
     def assign(self: Tensor, other: Any) -> Tensor:
-        result = METHODS[name](self, other)
+        result = _method(name)(self, other)
         self._rebound = self._rebound or (symbol, user_line())
         return result
 
@@ -180,43 +186,43 @@ class Tensor(Handle):
 
     def transpose(self, permutation: Iterable[int] | None = None) -> Tensor:
         """`ops.transpose` of this tensor."""
-        return METHODS["transpose"](self, permutation)
+        return _method("transpose")(self, permutation)
 
     def transpose_(self, permutation: Iterable[int] | None = None) -> Tensor:
         """`ops.transpose_` of this tensor."""
-        return METHODS["transpose_"](self, permutation)
+        return _method("transpose_")(self, permutation)
 
     def reshape(self, shape: Iterable[int]) -> Tensor:
         """`ops.reshape` of this tensor."""
-        return METHODS["reshape"](self, shape)
+        return _method("reshape")(self, shape)
 
     def reshape_(self, shape: Iterable[int]) -> Tensor:
         """`ops.reshape_` of this tensor."""
-        return METHODS["reshape_"](self, shape)
+        return _method("reshape_")(self, shape)
 
     def flatten(self) -> Tensor:
         """`ops.flatten` of this tensor."""
-        return METHODS["flatten"](self)
+        return _method("flatten")(self)
 
     def flatten_(self) -> Tensor:
         """`ops.flatten_` of this tensor."""
-        return METHODS["flatten_"](self)
+        return _method("flatten_")(self)
 
     def detach(self) -> Tensor:
         """`ops.detach` of this tensor."""
-        return METHODS["detach"](self)
+        return _method("detach")(self)
 
     def detach_(self) -> Tensor:
         """`ops.detach_` of this tensor."""
-        return METHODS["detach_"](self)
+        return _method("detach_")(self)
 
     def diag(self) -> Tensor:
         """The main diagonal of a matrix."""
-        return METHODS["diag"](self)
+        return _method("diag")(self)
 
     def copy_to_ipu(self, destination: int, source: int | None = None) -> Tensor:
         """`ops.ipu_copy` of this tensor."""
-        return METHODS["ipu_copy"](self, destination, source)
+        return _method("ipu_copy")(self, destination, source)
 
     __add__, __radd__ = _operator("add"), _operator("reflected add")
     __sub__, __rsub__ = _operator("sub"), _operator("reflected sub")
@@ -230,7 +236,7 @@ class Tensor(Handle):
     __getitem__ = _operator("index")
 
     def __iadd__(self, other: Any) -> Self:
-        METHODS["add_"](self, other)
+        _method("add_")(self, other)
         return self
 
     __isub__, __imul__ = _rebinding("sub", "-="), _rebinding("mul", "*=")
@@ -253,10 +259,10 @@ class Tensor(Handle):
     __le__, __ge__ = _ordering("~ops.greater(t, {other})"), _ordering("~ops.greater({other}, t)")
 
     def __neg__(self) -> Tensor:
-        return METHODS["negate"](self)
+        return _method("negate")(self)
 
     def __invert__(self) -> Tensor:
-        return METHODS["logical_not"](self)
+        return _method("logical_not")(self)
 
     # Makes `array + tensor` reach the reflected operators.
     __array_ufunc__ = None

@@ -15,3 +15,11 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+@contextmanager
+def kept_until_exit() -> Iterator[None]:
+    """For the imports of a process of our own. Python then never scans them, not even at exit."""
+    with collector_paused():
+        yield
+        gc.freeze()

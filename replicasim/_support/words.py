@@ -1,7 +1,6 @@
 """Numbers as messages give them."""
 
 from collections.abc import Iterable, Sequence
-from difflib import get_close_matches
 from itertools import groupby
 
 
@@ -33,6 +32,8 @@ def first_few(names: Sequence[str], most: int) -> str:
 
 def did_you_mean(name: str, names: Iterable[str]) -> str:
     """A sentence to append, with the space before it, or nothing if no name is close."""
+    from difflib import get_close_matches
+
     return "".join(f" Did you mean {close!r}?" for close in get_close_matches(name, list(names), 1))
 
 

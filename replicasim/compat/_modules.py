@@ -54,7 +54,8 @@ def register() -> None:
 
 
 def public_modules() -> dict[str, ModuleType]:
-    return {module.__name__: module for module in _public_modules(replicasim)} | _paths.PATHS
+    own = {module.__name__: module for module in _public_modules(replicasim)}
+    return own | {path: _paths.load(path) for path in _paths.PATHS}
 
 
 def _alias(name: str) -> str:

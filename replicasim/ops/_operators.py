@@ -8,7 +8,7 @@ import numpy as np
 
 from replicasim import dtypes, ops
 from replicasim._ir.node import apply, check_tensors
-from replicasim._ir.tensor import METHODS, Tensor
+from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import as_tensor, constant
 from replicasim._support.arrays import from_torch
 from replicasim.ops._indexing.shape import reshaped
@@ -107,7 +107,7 @@ def _basic_index(t: Tensor, keys: tuple[Any, ...]) -> Tensor:
     return reshaped(apply(Slice(tuple(ranges)), t=t), shape)
 
 
-METHODS.update({name: partial(_plain, name) for name in _PLAIN})
+METHODS: dict[str, Callable[..., Tensor]] = {name: partial(_plain, name) for name in _PLAIN}
 METHODS.update({name: partial(_binary, name) for name in _BINARY})
 METHODS.update({f"reflected {name}": partial(_reflected, name) for name in _BINARY})
 METHODS.update({"pow": _pow, "reflected pow": _reflected_pow, "diag": _diag, "index": _index})

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import psutil
 from mpi4py import MPI
 
 from replicasim._ir.replica import MESSAGE_LIMIT, pieces
@@ -91,11 +90,10 @@ def unlink_shared_memory() -> None:
 
 def _share_of_cores(world: MPI.Intracomm) -> int:
     """How many BLAS threads this rank may use. With more threads than cores, steps crawl."""
-    process = psutil.Process()
-    own = process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(os.cpu_count() or 1)
+    own = limits.allowed_cores()
     machine = MPI.Intracomm(world.Split_type(MPI.COMM_TYPE_SHARED))
     try:
-        neighbours = machine.allgather(set(own))
+        neighbours = machine.allgather(own)
     finally:
         machine.Free()
     # Each rank may be bound to cores of its own, but they all share a container's quota.

@@ -9,8 +9,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-import cloudpickle
-
 from replicasim._program.program import Program, walk
 from replicasim._runtime.execute.report import describe
 from replicasim._support.garbage import collector_paused
@@ -39,6 +37,9 @@ class _Call:
 
 def pack(program: Program) -> bytes:
     """Pickle a program, with the code of any op that the script or a file beside it defines."""
+    # The ranks import this module to unpickle, and most programs need no more than `pickle`.
+    import cloudpickle
+
     registered = cloudpickle.list_registry_pickle_by_value()
     outside = _outside_imports()
     modules = [module for module in outside.users_modules if module.__name__ not in registered]
@@ -67,6 +68,8 @@ def _last(*values: object) -> object:
 
 
 def _can_pickle(value: object) -> bool:
+    import cloudpickle
+
     try:
         cloudpickle.dumps(value)
     except (pickle.PicklingError, TypeError):

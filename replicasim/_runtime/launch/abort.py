@@ -2,9 +2,7 @@
 
 import os
 import posix
-import shutil
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Sequence
@@ -46,6 +44,9 @@ def abort_in_turn(code: int, message: str, ranks: Sequence[int]) -> NoReturn:
 
 def _tell_launcher(code: int) -> None:
     """A plain exit before MPI_Init would leave the other ranks waiting in theirs for ever."""
+    import shutil
+    import subprocess
+
     place, mpi = environment.placement(), sys.modules.get("mpi4py.MPI")
     launcher = place.launcher if place else None
     if launcher == "srun" and shutil.which("scancel"):

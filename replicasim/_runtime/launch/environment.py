@@ -7,8 +7,6 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
-import psutil
-
 from replicasim._support.script_context import Launched, current
 
 Launcher = Literal["Open MPI", "MPICH", "srun", "PMI", "PMIx", "PALS"]
@@ -78,6 +76,8 @@ def _read_placement() -> Placement | None:
 
 def _alone_in_step() -> bool:
     """Whether the other tasks that Slurm's variables count are not running this script."""
+    import psutil
+
     # Of the tasks of `srun -n 4 --pty bash`, one has the terminal, and the others have ended.
     if not has_process_manager() and psutil.Process().terminal():
         return True

@@ -9,10 +9,10 @@ from replicasim.errors import LaunchError
 
 def _count_ranks() -> None:
     """Ask MPI for the rank count, which a script may need before its first session."""
-    from replicasim._runtime.launch import launcher
+    from replicasim._runtime.launch import mpi
 
     try:
-        launcher.join_job()
+        mpi.join_job()
     except LaunchError as error:
         # One rank reports, and the others must not end the job first.
         sys.exit(f"replicasim: {error}" if environment.first_on_machine() else 0)

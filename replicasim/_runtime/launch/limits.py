@@ -2,13 +2,10 @@
 
 import math
 import os
-import shutil
-import tempfile
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from replicasim._support.words import byte_size, counted
 from replicasim.errors import LaunchError
@@ -31,17 +28,19 @@ _MEMORY_FILES = (
 _CPU_FILES = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
 
 
+def allowed_cores() -> set[int]:
+    """The cores that this process may run on. macOS cannot restrict them."""
+    return os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
+
+
 def cores() -> int:
     """How many cores this process and its children can keep busy."""
-    # Slow to import, and most processes never ask.
-    from joblib import cpu_count
-
-    count: int = cpu_count()
+    count = len(allowed_cores())
     return min(count, cpu_quota() or count)
 
 
 def cpu_quota() -> int | None:
-    """The least quota, in cores, of this process's cgroups. joblib reads only the outermost."""
+    """The least quota, in cores, of this process's cgroups."""
     quotas = []
     for group in _cgroups("cpu"):
         for files in _CPU_FILES:
@@ -54,6 +53,8 @@ def cpu_quota() -> int | None:
 
 
 def free_memory() -> int:
+    import psutil
+
     free = psutil.virtual_memory().available
     for group in _cgroups("memory"):
         for limit, used, prefix in _MEMORY_FILES:
@@ -74,11 +75,16 @@ def shared_memory_settings(ranks: int, open_mpi: bool, started: bool = False) ->
     """
     if not _SHARED_MEMORY.is_dir():
         return {}
-    free = shutil.disk_usage(_SHARED_MEMORY).free + (_new_segment_bytes() if started else 0)
+    space = os.statvfs(_SHARED_MEMORY)
+    free = space.f_bavail * space.f_frsize
     usual = ranks * (_OPEN_MPI_BYTES if open_mpi else _MPICH_BYTES + _UCX_BYTES)
+    if started and usual > free:
+        free += _new_segment_bytes()
     if usual <= free:
         return {}
     if open_mpi:
+        import tempfile
+
         # The transport is "vader" up to version 4, and "sm" from 5.
         names = (f"OMPI_MCA_btl_{name}_backing_directory" for name in ("vader", "sm"))
         return {name: os.environ.get(name, tempfile.gettempdir()) for name in names}
@@ -99,6 +105,8 @@ def shared_memory_settings(ranks: int, open_mpi: bool, started: bool = False) ->
 
 def _new_segment_bytes() -> int:
     """The bytes that MPICH allocated since this rank started. One rank allocates for all."""
+    import psutil
+
     started, taken = psutil.Process().create_time() - _START_SPREAD_SECONDS, 0
     for segment in _SHARED_MEMORY.glob("mpich_shm_*"):
         with suppress(OSError):

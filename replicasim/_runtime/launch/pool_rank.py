@@ -5,13 +5,19 @@ import socket
 import sys
 import threading
 
-from mpi4py import MPI
-
-from replicasim._runtime.comm.world import new_worker
-from replicasim._runtime.control.channel import SocketChannel
-from replicasim._runtime.control.watchdog import status_of
-from replicasim._runtime.control.worker import Worker
 from replicasim._runtime.launch.abort import abort
+from replicasim._support.garbage import kept_until_exit
+
+with kept_until_exit():
+    from replicasim._runtime.control.channel import SocketChannel
+    from replicasim._runtime.control.watchdog import status_of
+    from replicasim._runtime.control.worker import Worker
+
+    # MPI starts last. From then on, a rank that waits for the others takes a core from them.
+    # isort: split
+    from mpi4py import MPI
+
+    from replicasim._runtime.comm.world import new_worker
 
 
 def main(address: str, threads: int) -> None:

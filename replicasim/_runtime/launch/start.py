@@ -1,5 +1,7 @@
 """Finding or starting the ranks for a program, however this process was started."""
 
+from __future__ import annotations
+
 import atexit
 import os
 import threading
@@ -13,14 +15,14 @@ from replicasim._program.program import Program
 from replicasim._runtime.control.controller import Controller
 from replicasim._runtime.control.worker import Worker
 from replicasim._runtime.execute.staging import StreamStaging
-from replicasim._runtime.launch import abort, environment, launcher, limits
-from replicasim._runtime.launch.pool import Pool
+from replicasim._runtime.launch import abort, environment, limits, mpi
 from replicasim._support import script_context
 from replicasim._support.words import byte_size, counted
 from replicasim.errors import LaunchError
 
 if TYPE_CHECKING:
     from replicasim._runtime.control.spmd import SpmdController
+    from replicasim._runtime.launch.pool import Pool
 
 # The private memory that Python, NumPy and MPI take on each rank.
 _RANK_BYTES = 35 * 2**20
@@ -35,9 +37,11 @@ def check_launchable(replicas: int) -> None:
     """Refuse a replica count that cannot be had, without starting anything."""
     job = environment.launched()
     if job and replicas > job.size:
+        from replicasim._runtime.launch.launcher import relaunch_command
+
         raise LaunchError(
             f"The Ir has {replicas} replicas, but the launcher started "
-            f"{counted(job.size, 'rank')}. Start it with:\n  {launcher.relaunch_command(replicas)}"
+            f"{counted(job.size, 'rank')}. Start it with:\n  {relaunch_command(replicas)}"
         )
     if not job and replicas > 1:
         _check_memory(replicas, 0)
@@ -71,9 +75,9 @@ def _reaching_first_session(timeout: float) -> Iterator[None]:
 
 
 @cache
-def spmd_controller() -> "SpmdController":
+def spmd_controller() -> SpmdController:
     """The controller of a job in which every rank runs the script."""
-    launcher.join_job()
+    mpi.join_job()
     from replicasim._runtime.control.spmd import SpmdController
 
     return SpmdController()
@@ -92,7 +96,7 @@ def on_first_instance(what: str, action: Callable[[], None]) -> None:
 def host_job(script: Callable[[], int]) -> int:
     """Run `script` on rank 0 while the other ranks serve it. Returns this rank's exit code."""
     global _job_controller
-    launcher.join_job()
+    mpi.join_job()
     from replicasim._runtime.launch.job import Job
 
     script_context.enter(instance=None)
@@ -113,6 +117,9 @@ def host_job(script: Callable[[], int]) -> int:
 
 
 def _pool_for(replicas: int) -> Pool:
+    # The ranks of a job import this module too, and start no others.
+    from replicasim._runtime.launch.pool import Pool
+
     with _pools_lock:
         fitting = [pool for pool in _pools if pool.alive and pool.size >= replicas]
         if fitting:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from replicasim._runtime.comm.calls import Call
-from replicasim._runtime.launch import abort, launcher
+from replicasim._runtime.launch import abort, mpi
 from replicasim._support import script_context
 from replicasim._support.scripts import run_as_main
 from replicasim._support.source import users_traceback
@@ -94,7 +94,7 @@ def run_script(
 
 
 def main(folder: Path) -> NoReturn:
-    launcher.join_job()
+    mpi.join_job()
     # These start MPI and import PyTorch, which reads the environment.
     from replicasim._runtime.comm.peers import Peers
 
@@ -105,7 +105,7 @@ def main(folder: Path) -> NoReturn:
 
     def leave() -> None:
         peers.leave()
-        launcher.finalize()
+        mpi.finalize()
 
     run_script(folder, peers, WatchedGroup, real_kernel, leave)
 
