@@ -18,6 +18,7 @@ from benchmarks.sections import (
     memory,
     reorder,
     scale,
+    start,
     torchrun,
     training,
 )
@@ -30,6 +31,7 @@ SECTIONS = {
     "collectives": collectives.measure,
     "reorder": reorder.measure,
     "memory": memory.measure,
+    "start": start.measure,
     "compile": compiling.measure,
     "scale": scale.measure,
     "accuracy": accuracy.measure,

@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -130,11 +131,13 @@ def seconds_to_run(command: Sequence[str]) -> float:
     with tempfile.NamedTemporaryFile() as file:
         log, start = Path(file.name), time.perf_counter()
         with _child(command, log) as child:
-            try:
-                code = child.wait(TIMEOUT_SECONDS)
-            except subprocess.TimeoutExpired:
-                raise _failure(" ".join(command), f"took over {TIMEOUT_SECONDS} s", log) from None
-            if code:
+            # `wait` with a timeout would poll, and so round the time up by as much as 50 ms.
+            waiting = threading.Thread(target=child.wait, daemon=True)
+            waiting.start()
+            waiting.join(TIMEOUT_SECONDS)
+            if waiting.is_alive():
+                raise _failure(" ".join(command), f"took over {TIMEOUT_SECONDS} s", log)
+            if code := child.returncode:
                 raise _failure(" ".join(command), f"ended with exit code {code}", log)
             return time.perf_counter() - start
 
