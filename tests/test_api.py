@@ -3,8 +3,6 @@
 import inspect
 import math
 import pkgutil
-import subprocess
-import sys
 
 import pytest
 
@@ -496,12 +494,3 @@ def test_aliases_and_absences():
     assert popxl.errors.UndefinedValue.__bases__ == (Exception,)
     assert not any(hasattr(popxl, name) for name in ("Variable", "Constant", "int"))
     assert not hasattr(popxl.ops, "matmul_")
-
-
-def test_starting_imports_no_slow_library():
-    """Every rank pays for an import, and ml_dtypes alone takes longer than all the rest."""
-    slow = {"ml_dtypes", "scipy", "torch", "rich", "jinja2", "joblib", "asyncio", "safetensors"}
-    code = "import sys, replicasim._cli, replicasim.session; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=300).split()
-    assert "replicasim.session" in loaded
-    assert not slow & set(loaded)

@@ -8,6 +8,7 @@ import click
 
 import replicasim
 from replicasim._cli.exits import BadInput, reporting_failures
+from replicasim._runtime.launch.limits import few_blas_threads
 from replicasim._support.garbage import kept_until_exit
 from replicasim.errors import LaunchError
 
@@ -73,6 +74,6 @@ def cli() -> None:
 
 def main() -> None:
     # Every command needs most of what `run` imports, and under mpirun every rank comes here.
-    with kept_until_exit():
+    with kept_until_exit(), few_blas_threads():
         import_module(f"{__name__}.run")
     cli.main(prog_name="replicasim")

@@ -1,4 +1,4 @@
-"""`replicasim check`, and the warnings that `run` takes from it."""
+"""`replicasim check`."""
 
 import dataclasses
 
@@ -6,16 +6,11 @@ import click
 
 from replicasim._analysis.findings.finding import Finding
 from replicasim._cli.exits import BadInput
+from replicasim._cli.findings import shown
 from replicasim._cli.flags import equal_stream_flag, replicas_flag
 from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
-from replicasim._ir.ir import Ir
-from replicasim._passes.pipeline import Compiled
-from replicasim._reports.check import findings_of, stream_names
-from replicasim._runtime.launch import environment
-from replicasim._support.words import counted, printable
-
-# Warnings must not push the script's own output off the screen.
-_MOST_WARNINGS = 5
+from replicasim._reports.check import stream_names
+from replicasim._support.words import counted
 
 
 @inspecting_command
@@ -38,7 +33,7 @@ def check(subject: Subject, equal_streams: tuple[str, ...], as_json: bool) -> in
     else:
         for finding in findings:
             click.echo(
-                _shown(finding, *(("fault", "red") if finding.is_fault else ("note", "cyan")))
+                shown(finding, *(("fault", "red") if finding.is_fault else ("note", "cyan")))
             )
         notes = f" and {counted(len(findings) - faults, 'note')}" if len(findings) > faults else ""
         verdict = counted(faults, "fault") if faults else "No faults"
@@ -68,28 +63,3 @@ def _found(subject: Subject, equal_streams: tuple[str, ...]) -> tuple[list[Findi
     except ValueError as error:
         raise BadInput(f"--equal-stream: {error}") from None
     return compilation.findings(equal_streams), compilation.replicas
-
-
-class FaultWarnings:
-    """A hook on new sessions that prints each fault the first time that it is found."""
-
-    def __init__(self) -> None:
-        self._seen: set[tuple[str, str, str, int]] = set()
-
-    def __call__(self, ir: Ir, compiled: Compiled) -> None:
-        if not environment.speaks():
-            return
-        faults = {
-            (f.code, f.tensor, f.file, f.line): f for f in findings_of(compiled) if f.is_fault
-        }
-        new = [fault for key, fault in faults.items() if key not in self._seen]
-        self._seen.update(faults)
-        for fault in new[:_MOST_WARNINGS]:
-            click.echo(_shown(fault, "warning", "yellow"), err=True)
-        if left := new[_MOST_WARNINGS:]:
-            click.echo(f"`replicasim check` shows {counted(len(left), 'more fault')}.", err=True)
-
-
-def _shown(finding: Finding, kind: str, colour: str) -> str:
-    text = "\n".join(map(printable, str(finding).split("\n")))
-    return f"{click.style(kind, fg=colour, bold=True)}: {text}"

@@ -14,6 +14,7 @@ from replicasim._cli.script import Script, script_arguments, script_command, sho
 from replicasim._program.options import Options
 from replicasim._runtime.launch import abort, environment, start
 from replicasim._support import script_context
+from replicasim._support.garbage import collector_paused
 from replicasim._support.words import counted
 
 
@@ -87,7 +88,8 @@ def run(
 
     def run_script() -> int:
         # The ranks that only serve the host need neither the compiler nor the checks.
-        from replicasim._cli.check import FaultWarnings
+        with collector_paused():
+            from replicasim._cli.findings import FaultWarnings
 
         script_context.enter(
             on_session=[lambda ir, _: script.hint_at_ignored_flags(ir), FaultWarnings()]

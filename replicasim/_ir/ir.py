@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from replicasim._ir import dot, tracing
+from replicasim._ir import tracing
 from replicasim._ir.about import About
 from replicasim._ir.graph import Graph
 from replicasim._ir.grouping import Grouping, ReplicaGrouping
@@ -154,6 +154,8 @@ class Ir(Handle):
 
     def dot_checkpoint(self, check: str, save_dir: str | Path | None = None) -> None:
         """Write each graph as it stands in Graphviz format, if the checkpoint is enabled."""
+        from replicasim._ir import dot
+
         dot.checkpoint(self, check, save_dir)
 
     def __repr__(self) -> str:

@@ -1,10 +1,9 @@
 """The modules that `import popxl`, `popxl_addons`, `popart` and `popdist` find."""
 
 import importlib
-import inspect
 import pkgutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from pathlib import Path
@@ -34,7 +33,8 @@ def register() -> None:
     # PopXL has a module for each op, which often holds its relatives too.
     for package in (ops, ops.collectives, transforms):
         for name in package.__all__:
-            if inspect.isfunction(getattr(package, name)):
+            # Looking at an export would import it. Those in lower case are functions or modules.
+            if name.islower():
                 _add_module(f"{_alias(package.__name__)}.{name}", package, package.__all__)
     locations = _add_module("popxl.tensorlocation", replicasim, _LOCATION_TYPES)
     vars(replicasim)["tensorlocation"] = locations
@@ -62,11 +62,17 @@ def _alias(name: str) -> str:
     return "popxl" + name.removeprefix("replicasim")
 
 
-def _add_module(name: str, source: ModuleType, names: Iterable[str]) -> ModuleType:
+def _add_module(name: str, source: ModuleType, names: Sequence[str]) -> ModuleType:
     """Return the module of this name. If there is none, make it from these names in `source`."""
     if name not in sys.modules:
+
+        def look_up(key: str) -> object:
+            if key not in names:
+                raise AttributeError(f"module {name!r} has no attribute {key!r}")
+            return getattr(source, key)
+
         sys.modules[name] = module_from_spec(ModuleSpec(name, None))
-        vars(sys.modules[name]).update({key: getattr(source, key) for key in names})
+        vars(sys.modules[name]).update(__getattr__=look_up, __all__=names, __dir__=lambda: names)
     return sys.modules[name]
 
 

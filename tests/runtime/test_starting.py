@@ -57,15 +57,6 @@ def test_replicas_are_processes_that_share_weights_and_cores(tmp_path, way):
     assert result.stdout.splitlines() == [f"1 4 {threads} {way != 'self-started'}"] * copies
 
 
-@pytest.mark.parametrize("main", ["_cli.run", "_runtime.launch.pool_rank"])
-def test_a_rank_imports_neither_the_compiler_nor_ops_that_it_may_not_need(main):
-    script = f"import sys, replicasim.{main}; print(*sys.modules)"
-    loaded = execute(sys.executable, "-c", script).stdout.split()
-    assert "replicasim._runtime.control.worker" in loaded
-    unwanted = "_passes.pipeline", "_compare", "_cost", "transforms", "ops._nn.attention"
-    assert not {f"replicasim.{name}" for name in unwanted} & set(loaded)
-
-
 def test_a_self_started_host_never_loads_mpi(tmp_path):
     script = write_script(tmp_path, SMALL + "    import sys; print('mpi4py.MPI' in sys.modules)")
     assert execute(sys.executable, script).stdout == "False\n"

@@ -4,9 +4,10 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from replicasim._runtime.launch import environment
 from replicasim._support.words import byte_size, counted
 from replicasim.errors import LaunchError
 
@@ -37,6 +38,25 @@ def cores() -> int:
     """How many cores this process and its children can keep busy."""
     count = len(allowed_cores())
     return min(count, cpu_quota() or count)
+
+
+@contextmanager
+def few_blas_threads() -> Iterator[None]:
+    """For importing NumPy on a rank. OpenBLAS would start a spinning thread for every core.
+
+    A rank's exact share of the cores is known only once MPI has started, and is at most this.
+    """
+    place, variable = environment.placement(), "OPENBLAS_NUM_THREADS"
+    # OpenBLAS reads the other two only if its own is not set.
+    chosen = {variable, "GOTO_NUM_THREADS", "OMP_NUM_THREADS"} & os.environ.keys()
+    if chosen or not (place and place.local_size):
+        yield
+        return
+    os.environ[variable] = str(max(1, (os.cpu_count() or 1) // place.local_size))
+    try:
+        yield
+    finally:
+        del os.environ[variable]
 
 
 def cpu_quota() -> int | None:
