@@ -82,7 +82,7 @@ class Session:
         self.ir_ = ir
         self.weights_to_host_on_exit = weights_to_host_on_exit
         # Mangled, since programs subclass Session and choose attribute names freely.
-        self.__program = compiled.program
+        self.__program = compiled.executable
         self.__streams = HostStreams(ir, compiled.program)
         self.__variables = HostVariables(ir, compiled.program)
         self.__attachment: Attachment | None = None

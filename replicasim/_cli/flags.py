@@ -77,6 +77,11 @@ compile_flags = stacked(
         help="Reduce in replica order: the same bits whatever the merging or the MPI.",
     ),
     click.option(
+        "--native-kernels/--no-native-kernels",
+        default=None,
+        help="Fuse ops into generated machine code.  [default: unless the program is small]",
+    ),
+    click.option(
         "--tiles",
         type=Count(),
         metavar="N",

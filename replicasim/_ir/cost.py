@@ -33,6 +33,8 @@ class Cost:
     packed: float = 0
     # Bytes of working memory. It is reused, so repeating a cost needs no more.
     scratch: float = 0
+    # Operations on one element each in native kernels. A slower one counts as several.
+    operations: float = 0
 
     def __add__(self, other: Cost) -> Cost:
         return Cost(
@@ -45,6 +47,7 @@ class Cost:
             self.flops + other.flops,
             self.packed + other.packed,
             self.scratch + other.scratch,
+            self.operations + other.operations,
         )
 
     def __mul__(self, times: float) -> Cost:
@@ -58,6 +61,7 @@ class Cost:
             self.flops * times,
             self.packed * times,
             self.scratch if times else 0,
+            self.operations * times,
         )
 
 

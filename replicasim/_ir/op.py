@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar, datacl
 import numpy as np
 
 from replicasim._ir.cost import Cost, copy, sweep
+from replicasim._ir.formula import Domain, Value
 from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.routes import Route, aligned, unaligned
 from replicasim._ir.spec import TensorSpec
@@ -80,11 +81,16 @@ class Op:
     packs: ClassVar[bool] = False
     # It stands for a choice that Python made from its inputs, while the program was recorded.
     decides: ClassVar[bool] = False
+    # Its formula may be given integers after its first input, such as a step count, as floats.
+    takes_counters: ClassVar[bool] = False
     activity: ClassVar[Activity] = Activity.COMPUTE
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+        # An inherited formula would not match a kernel of its own.
+        if "formula" not in vars(cls) and vars(cls).keys() & {"bind", "compute", "ufunc"}:
+            cls.formula = Op.formula  # type: ignore[method-assign]
         # Most ops add no attribute, and a dataclass takes a millisecond of each rank's start.
         if inspect.get_annotations(cls) or not is_dataclass(cls):
             dataclass(frozen=True)(cls)
@@ -169,6 +175,14 @@ class Op:
                 np.copyto(out, value, casting="unsafe")
 
         return [call]
+
+    def formula(self, *inputs: Any, **_: Any) -> Value | Sequence[Value]:
+        """Its arithmetic on one element of each input, from which native kernels are made."""
+        raise NotImplementedError(f"{self.name} has no formula.")
+
+    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
+        """The elements that `formula` ranges over, or None if it does not suit these operands."""
+        return Domain(outputs[0].spec.shape, outputs, inputs)
 
     @property
     def results(self) -> int:
@@ -385,6 +399,9 @@ class Copy(Op):
 
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
         yield bind_copy(out, x)
+
+    def formula(self, x: Value) -> Value:
+        return x
 
     def cost(self, out: TensorSpec, x: TensorSpec) -> Cost:
         return copy(out, x)

@@ -1,7 +1,8 @@
 """What a kernel may ask of the replica that it is bound on. The runtime provides it."""
 
+from collections.abc import Callable
 from enum import Enum, auto
-from typing import Protocol
+from typing import Any, Protocol
 
 from numpy.typing import DTypeLike
 
@@ -44,6 +45,9 @@ class Replica(Protocol):
 
     def scratch(self, shape: Shape, dtype: DTypeLike) -> Array:
         """Working memory for the step being bound. Other steps overwrite it."""
+
+    def native(self, kernel: Any) -> Callable[..., object]:
+        """The machine code that the host generated for a kernel."""
 
     def group(self, grouping: Grouping) -> Group: ...
 

@@ -1,10 +1,12 @@
 """Quick kernels for matrices and their rows, where NumPy's obvious call is slow."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 
 import numpy as np
 
+from replicasim._ir.formula import Domain, in_rows
+from replicasim._ir.lowering import Operand
 from replicasim._ir.replica import Replica
 from replicasim._support.arrays import Array, Call
 
@@ -45,6 +47,18 @@ def bind_sum(out: Array, x: Array, axes: tuple[int, ...]) -> Call:
         # A bias's gradient. BLAS sums down the rows about twice as fast.
         return bind_row_sums(out.reshape(-1), x.reshape(-1, out.size).T)
     return partial(np.add.reduce, x, axes, out.dtype, out, out.ndim == x.ndim)
+
+
+def sum_domain(out: Operand, x: Operand, axes: Collection[int]) -> Domain | None:
+    """For a formula that sums over these axes, if they are the first ones or the last."""
+    summed = [axis in axes for axis, extent in enumerate(x.spec.shape) if extent > 1]
+    if not (x.spec.dtype.is_floating_point and any(summed)):
+        return None
+    if summed == sorted(summed):
+        return in_rows(x.spec.nelms // out.spec.nelms, [out], [x])
+    if summed == sorted(summed, reverse=True):
+        return in_rows(out.spec.nelms, [out], [x], across=[out])
+    return None
 
 
 def bind_row_maxima(replica: Replica, out: Array, x: Array) -> Iterator[Call]:

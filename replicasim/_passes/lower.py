@@ -1,16 +1,19 @@
 """Spell out what each step runs, so that the replicas, the profile and the estimate agree on it.
 
-A kernel gets copies around it for operands that it cannot take as they are: 16-bit floats, and
-views that are not contiguous. A collective becomes its packing, MPI calls and unpacking.
+In a program with native kernels, each op that has a formula becomes a call of one. Any other
+kernel gets copies around it for operands that it cannot take as they are: 16-bit floats, and views
+that are not contiguous. A collective becomes its packing, MPI calls and unpacking.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from replicasim._ir.op import Copy, Move, Op
 from replicasim._ir.replica import MESSAGE_LIMIT
 from replicasim._ir.spec import TensorSpec
+from replicasim._native.chain import Chain, Plan
+from replicasim._native.forms import Forms
 from replicasim._program.program import Program, Step
 from replicasim._program.storage import Buffer, Lifetime, View, aligned
 from replicasim._support.arrays import Shape
@@ -38,9 +41,13 @@ class _Lowering:
         self.offsets = dict(program.memory.offsets)
         self.size = self._top = 0
         self._scratch: dict[tuple[int, Shape, dtype], View] = {}
+        self._forms = Forms() if program.native else None
+        self._plans: dict[Hashable, Plan] = {}
 
     def lowered(self, step: Step) -> Step:
         op = step.op
+        if len(step.kernels) == 1 and (native := self._native(step.kernels[0])):
+            return replace(step, parts=(native,))
         as_it_is = step.parts is None and type(op).lower is Op.lower
         if step.blocks or (as_it_is and not any(_needs_copy(op, v) for v in step.operands)):
             return step
@@ -68,7 +75,29 @@ class _Lowering:
     def copy(self, out: View, x: View) -> None:
         if out.spec.nelms and not self._same_memory(out, x):
             packs = self._step.op.over and out.spec.dtype is x.spec.dtype
-            self._parts.append(Step(Move() if packs else Copy(), (x,), (out,), self._step.source))
+            part = Step(Move() if packs else Copy(), (x,), (out,), self._step.source)
+            # Other buffers may share addresses inside an MPI buffer, which only NumPy would notice.
+            apart = Lifetime.SCRATCH in (out.buffer.lifetime, x.buffer.lifetime)
+            self._parts.append((apart and not packs and self._native(part)) or part)
+
+    def _native(self, step: Step) -> Step | None:
+        if not (self._forms and (found := self._forms.of(step))):
+            return None
+        form = found[0]
+        same = len({access.dtype for access in form.stores + form.loads}) == 1
+        if step.op.moves_data and same and len(form.loads) == 1 and not form.cuts:
+            # Nothing beats the C library at a plain copy.
+            return None
+        return Chain(step, *found).as_step((), self._plans)
+
+    def _stand_in(self, op: Op, view: View) -> View:
+        """Scratch for an operand. A transposed matrix stays so, which makes the copy quick."""
+        shape, strides = view.spec.shape, view.window.strides
+        dtype = op.kernel_dtype(view.spec.dtype)
+        if not (op.strided and len(shape) > 1 and strides[-2] == 1 != strides[-1]):
+            return self.scratch(shape, dtype)
+        swapped = self.scratch((*shape[:-2], shape[-1], shape[-2]), dtype)
+        return swapped.transpose((*range(len(shape) - 2), len(shape) - 1, len(shape) - 2))
 
     @contextmanager
     def _copied(
@@ -78,7 +107,11 @@ class _Lowering:
         top, copies = self._top, {}
         for view in dict.fromkeys([*inputs, *outputs]):
             if _needs_copy(op, view):
-                copies[view] = self.scratch(view.spec.shape, op.kernel_dtype(view.spec.dtype))
+                copies[view] = (
+                    self._stand_in(op, view)
+                    if view not in outputs
+                    else self.scratch(view.spec.shape, op.kernel_dtype(view.spec.dtype))
+                )
                 if view in inputs:
                     self.copy(copies[view], view)
         yield tuple(copies.get(v, v) for v in outputs), tuple(copies.get(v, v) for v in inputs)

@@ -2,12 +2,13 @@
 
 import sys
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from replicasim._ir.ir import Ir
 from replicasim._passes.buckets import merge_within_memory
 from replicasim._passes.copies import remove_copies
 from replicasim._passes.inline.inliner import inline
+from replicasim._passes.kernel_choice import choose_kernels
 from replicasim._passes.mean_folding import fold_means
 from replicasim._passes.merge import merge
 from replicasim._passes.merge_roles import merge_in_roles
@@ -33,8 +34,15 @@ class Compiled:
     written: Inlined
     # The steps that are left to run, still in the order written, with no addresses.
     unmerged: Program
+    # Merged, planned and lowered, with NumPy's kernels: each op is still a step of its own.
     program: Program
     bundle: Bundle
+
+    @cached_property
+    def executable(self) -> Program:
+        """What a session runs: `program`, with native kernels if they are chosen."""
+        with collector_paused():
+            return choose_kernels(self.program)
 
 
 def compile_ir(ir: Ir, options: Options) -> Compiled:

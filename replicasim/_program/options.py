@@ -40,6 +40,8 @@ class Options:
     verify: bool = False
     # Seconds for which a replica may be stuck in one step, or silent.
     timeout: float = 300.0
+    # Fuse ops into generated machine code. None does so unless the program is too small to gain.
+    native_kernels: bool | None = None
 
     def __post_init__(self) -> None:
         listed = (
@@ -70,6 +72,10 @@ class Options:
             raise ValueError(
                 "contiguate=True (--contiguate) moves ops, but schedule='serial' (--serial) "
                 "keeps them as written. Drop one of the two."
+            )
+        if not isinstance(self.native_kernels, bool | None):
+            raise TypeError(
+                f"native_kernels must be True, False or None, not {self.native_kernels!r}."
             )
         if not isinstance(self.target, Target):
             raise TypeError(f"target must be a replicasim.Target, not {self.target!r}.")

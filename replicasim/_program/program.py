@@ -60,7 +60,7 @@ class Step:
     outputs: tuple[View, ...]
     source: Source
     blocks: tuple[Block, ...] = ()
-    # The steps that a merged collective or a fused update stands for.
+    # The steps that a merged collective or a fused step stands for.
     merged: tuple[Step, ...] = ()
     # To save memory, collectives of different buckets do not merge.
     bucket: int = 0
@@ -225,6 +225,8 @@ class Program:
     roles: tuple[Role, ...] = ()
     # The role whose part of a larger program this is.
     role: Role | None = None
+    # Whether ops that have a formula run as generated machine code.
+    native: bool = False
 
     def __getstate__(self) -> tuple[list[Step], dict[str, object]]:
         # Pickle recurses, but not into a step that it has met, so the innermost steps go first.

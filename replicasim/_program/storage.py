@@ -131,12 +131,19 @@ class View:
         return math.prod(self.window.shape) == self.buffer.spec.nelms
 
     def reshape(self, shape: Shape, /) -> View:
+        view = self.try_reshape(shape)
+        assert view is not None
+        return view
+
+    def try_reshape(self, shape: Shape, /) -> View | None:
         window = self.window.reshape(shape)
-        assert window is not None
-        return self._with(window)
+        return None if window is None else self._with(window)
 
     def __getitem__(self, slices: tuple[slice, ...], /) -> View:
         return self._with(self.window[slices])
+
+    def transpose(self, permutation: Shape, /) -> View:
+        return self._with(self.window.transpose(permutation))
 
     def _with(self, window: Window) -> View:
         """For lowered steps only, since it keeps no path."""

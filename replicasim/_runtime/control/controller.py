@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
-from replicasim._program.program import Program
+from replicasim._native.kernel import Kernel, Native
+from replicasim._native.processor import instruction_set
+from replicasim._program.program import Program, walk
 from replicasim._runtime.control.channel import OUTPUTS_AND_REPORT, RUN, Channel
 from replicasim._runtime.control.locks import lock_of
 from replicasim._runtime.control.shipping import pack
@@ -75,6 +77,7 @@ class Controller:
 
     def load(self, program: Program) -> Loaded:
         self.check_reachable()
+        program, code = self._with_code(program)
         shipped = pack(program) if self._channels else program
         with lock_of(self):
             handle = next(n for n in itertools.count() if n not in self.handles)
@@ -84,13 +87,27 @@ class Controller:
         try:
             listener = script_context.current().listener
             mark_limit = listener.mark_limit(program) if listener else None
-            self.command(loaded, "load", [(*arguments, mark_limit)] * program.replicas)
+            self.command(loaded, "load", [(*arguments, mark_limit, code)] * program.replicas)
             if listener:
                 self._sinks[handle] = listener.opened(program, self._clock_offsets(loaded))
         except Exception:
             self.close(loaded)
             raise
         return loaded
+
+    def _with_code(self, program: Program) -> tuple[Program, dict[Kernel, bytes]]:
+        """Code that every replica can run. If there is none, they all use NumPy's kernels."""
+        if not program.native:
+            return program, {}
+        # Ranks never need these.
+        from replicasim._native.cache import code_for
+        from replicasim._passes.kernel_choice import with_kernels
+
+        common = min(instruction_set(), *self.command(Loaded(-1, program), "instruction_set"))
+        if not common:
+            return with_kernels(program, native=False), {}
+        ops = (part.op for step in walk(program.steps) for part in step.parts or ())
+        return program, code_for({op.kernel for op in ops if isinstance(op, Native)}, common)
 
     def close(self, loaded: Loaded, cause: BaseException | None = None) -> None:
         """Free a program. `cause` is the exception, if any, that ends its session."""

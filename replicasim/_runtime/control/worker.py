@@ -2,11 +2,13 @@
 
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
+from replicasim._native.kernel import Kernel
+from replicasim._native.processor import instruction_set
 from replicasim._program.program import Program
 from replicasim._runtime.control.channel import OBJECT, OUTPUTS, OUTPUTS_AND_REPORT, RUN, Channel
 from replicasim._runtime.execute.replica import BoundReplica, GroupKey
@@ -53,9 +55,11 @@ class Worker:
     def attempt(self, name: str, handle: int, arguments: Sequence[Any]) -> Any:
         """The result of a command, or the exception that it raised.
 
-        A command is `load`, `close`, or a method of the replica.
+        A command is `instruction_set`, `load`, `close`, or a method of the replica.
         """
         try:
+            if name == "instruction_set":
+                return instruction_set()
             if name in ("load", "close"):
                 return getattr(self, name)(handle, *arguments)
             return getattr(self.replicas[handle], name)(*arguments)
@@ -69,12 +73,13 @@ class Worker:
         keys: Sequence[GroupKey],
         program: Program | bytes,
         mark_limit: int | None = None,
+        code: Mapping[Kernel, bytes] | None = None,
     ) -> None:
         # Communicators come first: if this rank then fails, no other is left waiting for it.
         groups = self._groups[handle] = self._open_groups(replicas, keys)
         with collector_paused():
             loaded = pickle.loads(program) if isinstance(program, bytes) else program
-            self.replicas[handle] = BoundReplica(loaded, self.rank, groups, mark_limit)
+            self.replicas[handle] = BoundReplica(loaded, self.rank, groups, mark_limit, code)
         self.limit_threads()
 
     def close(self, handle: int) -> None:

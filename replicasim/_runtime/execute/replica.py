@@ -3,7 +3,7 @@
 import math
 import time
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Literal
 
@@ -13,6 +13,8 @@ from numpy.typing import DTypeLike
 from replicasim._ir.grouping import Grouping
 from replicasim._ir.op import Activity
 from replicasim._ir.replica import Group
+from replicasim._native.kernel import Kernel
+from replicasim._native.processor import loaded
 from replicasim._program.program import (
     Block,
     Branch,
@@ -61,13 +63,15 @@ class BoundReplica:
         index: int,
         groups: Mapping[GroupKey, Group],
         mark_limit: int | None = None,
+        code: Mapping[Kernel, bytes] | None = None,
     ) -> None:
-        """With a `mark_limit`, its runs are timed."""
+        """With a `mark_limit`, its runs are timed. `code` is that of its native kernels."""
         self.program = own = next(part for part in program.by_role() if index in part.members)
         self.index = index
         self.executor = Executor()
         self._recorder = None if mark_limit is None else Recorder(program, mark_limit)
         self._groups = groups
+        self._functions = dict(zip(code, loaded(code.values()), strict=True)) if code else {}
         persistent = aligned_bytes(own.memory.persistent_bytes)
         self._memory = {
             Lifetime.PERSISTENT: persistent,
@@ -169,6 +173,9 @@ class BoundReplica:
             )
         used[slot] += size
         return np.ndarray(shape, dtype, self._scratch[slot], used[slot] - size)
+
+    def native(self, kernel: Kernel) -> Callable[..., object]:
+        return self._functions[kernel]
 
     def group(self, grouping: Grouping) -> Group:
         return self._groups[grouping,]

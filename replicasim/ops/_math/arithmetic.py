@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from replicasim import ops
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
+from replicasim._ir.formula import Value
 from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.node import apply, apply_in_place, check_tensors, numbered
 from replicasim._ir.op import bind_copy
@@ -29,6 +30,9 @@ Pair = tuple[Tensor, Tensor | None]
 class Add(Elementwise):
     ufunc = np.add
     commutes = True
+
+    def formula(self, a: Value, b: Value) -> Value:
+        return a + b
 
     def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
         is_bias = inputs[0].rank > inputs[1].rank == 1
@@ -55,6 +59,9 @@ class AddInPlace(Add):
 class Sub(Numeric):
     ufunc = np.subtract
 
+    def formula(self, a: Value, b: Value) -> Value:
+        return a - b
+
     def grad(self, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
         return sum_to(g, a.shape), -sum_to(g, b.shape)
 
@@ -65,6 +72,9 @@ class Sub(Numeric):
 class Mul(Elementwise):
     ufunc = np.multiply
     commutes = True
+
+    def formula(self, a: Value, b: Value) -> Value:
+        return a * b
 
     def grad(self, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
         return sum_to(g * b, a.shape), sum_to(g * a, b.shape)
@@ -88,6 +98,9 @@ def bind_divide(replica: Replica, out: Array, a: Array, b: Array) -> Iterable[Ca
 class Div(Numeric):
     def bind(self, replica: Replica, out: Array, a: Array, b: Array) -> Iterable[Call]:
         return bind_divide(replica, out, a, b)
+
+    def formula(self, a: Value, b: Value) -> Value:
+        return a / b
 
     def grad(self, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
         share = g / b
@@ -163,12 +176,18 @@ class Maximum(Extreme):
             raise ProgramError("it needs one or more tensors, all of one shape and dtype.")
         return inputs[0]
 
+    def formula(self, *inputs: Value) -> Value:
+        return reduce(Value.maximum, inputs)
+
     def grad(self, g: Tensor, y: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
         return [masked(g, ops.equal(x, y)) for x in inputs]
 
 
 class Minimum(Extreme):
     ufunc = np.minimum
+
+    def formula(self, *inputs: Value) -> Value:
+        return reduce(Value.minimum, inputs)
 
     def grad(self, g: Tensor, y: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
         least = [~ops.greater(x, y) for x in inputs]
@@ -189,6 +208,12 @@ class AddN(Elementwise):
             total = out if not queue else a if a_is_ours else replica.scratch(out.shape, out.dtype)
             yield partial(np.add, a, b, out=total)
             queue.append((total, True))
+
+    def formula(self, *inputs: Value) -> Value:
+        queue = deque(inputs)
+        while len(queue) > 1:
+            queue.append((queue.popleft() + queue.popleft()).rounded(inputs[0].dtype))
+        return queue[0]
 
     def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
         partial_sums = Cost(scratch=out.nbytes * (len(inputs) // 2) * (len(inputs) > 2))

@@ -8,6 +8,7 @@ import numpy as np
 
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
+from replicasim._ir.formula import Domain, Value
 from replicasim._ir.node import apply
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
@@ -16,7 +17,7 @@ from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.terms import Numbers, Term, linear_in
 from replicasim._kernels.blocked import BLOCK
-from replicasim._kernels.rows import bind_sum
+from replicasim._kernels.rows import bind_sum, sum_domain
 from replicasim._support.arrays import Array, Call, Shape
 from replicasim.errors import ProgramError
 
@@ -106,6 +107,9 @@ class BroadcastTo(Op):
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
         yield bind_copy(out, x)
 
+    def formula(self, x: Value) -> Value:
+        return x
+
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return sum_to(g, x.shape)
 
@@ -123,6 +127,14 @@ class SumTo(Op):
         kept = out[(None,) * (x.ndim - out.ndim) + (...,)]
         axes = tuple(axis for axis in range(x.ndim) if kept.shape[axis] != x.shape[axis])
         yield bind_sum(kept, x, axes)
+
+    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
+        (out,), (x,) = outputs, inputs
+        kept = (1,) * (x.spec.rank - len(self.shape)) + self.shape
+        return sum_domain(out, x, [axis for axis, extent in enumerate(kept) if extent == 1])
+
+    def formula(self, x: Value) -> Value:
+        return x.sum()
 
     def cost(self, out: TensorSpec, x: TensorSpec) -> Cost:
         return cost.reduction(out, x, along_rows=out.shape[-1:] != x.shape[-1:])

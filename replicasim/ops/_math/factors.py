@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from replicasim._ir import formula
+from replicasim._ir.formula import Value
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
@@ -43,7 +45,7 @@ class Factored(Op):
     """An op whose inputs are tensors of one shape, then those of its factors that are tensors."""
 
     factors: Factors
-    elementwise = strided = True
+    elementwise = strided = takes_counters = True
 
     def check(self, *inputs: TensorSpec) -> None:
         data = inputs[: len(inputs) - self.factors.count(None)]
@@ -70,6 +72,13 @@ class Factored(Op):
             if arrays[-1] is not factor:
                 yield bind_copy(arrays[-1], factor)
         return arrays
+
+    def with_factors(self, inputs: Sequence[Value]) -> list[Value]:
+        """For a formula: the inputs that are not factors, then every factor."""
+        start = len(inputs) - self.factors.count(None)
+        tensors = iter(inputs[start:])
+        factors = (next(tensors) if n is None else formula.number(n) for n in self.factors)
+        return [*inputs[:start], *factors]
 
     def scaled(self, index: int, factor: int, inputs: Sequence[TensorSpec]) -> Term:
         """The term that is one of the inputs times one of the factors."""

@@ -6,6 +6,7 @@ from typing import cast
 import numpy as np
 
 from replicasim import dtypes, ops
+from replicasim._ir.formula import Value
 from replicasim._ir.node import apply, check_tensor_ipu_and_tile_set, check_tensors
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
@@ -34,17 +35,29 @@ class Predicate(Elementwise):
 class Isnan(Predicate):
     ufunc = np.isnan
 
+    def formula(self, x: Value) -> Value:
+        return ~x.equals(x)
+
 
 class Isinf(Predicate):
     ufunc = np.isinf
+
+    def formula(self, x: Value) -> Value:
+        return abs(x).equals(np.inf)
 
 
 class Isfinite(Predicate):
     ufunc = np.isfinite
 
+    def formula(self, x: Value) -> Value:
+        return abs(x) < np.inf
+
 
 class LogicalNot(Predicate):
     ufunc = np.logical_not
+
+    def formula(self, x: Value) -> Value:
+        return ~x
 
 
 class Relation(Elementwise):
@@ -59,9 +72,15 @@ class Relation(Elementwise):
 class LogicalAnd(Relation):
     ufunc = np.logical_and
 
+    def formula(self, a: Value, b: Value) -> Value:
+        return a & b
+
 
 class LogicalOr(Relation):
     ufunc = np.logical_or
+
+    def formula(self, a: Value, b: Value) -> Value:
+        return a | b
 
 
 class Comparison(Relation):
@@ -72,13 +91,22 @@ class Comparison(Relation):
 class Equal(Comparison):
     ufunc = np.equal
 
+    def formula(self, a: Value, b: Value) -> Value:
+        return a.equals(b)
+
 
 class Greater(Comparison):
     ufunc = np.greater
 
+    def formula(self, a: Value, b: Value) -> Value:
+        return a > b
+
 
 class Less(Comparison):
     ufunc = np.less
+
+    def formula(self, a: Value, b: Value) -> Value:
+        return a < b
 
 
 class Where(Elementwise):
@@ -102,6 +130,9 @@ class Where(Elementwise):
         yield into(out, np.multiply, out, condition)
         yield into(out, np.bitwise_xor, out, b)
 
+    def formula(self, condition: Value, a: Value, b: Value) -> Value:
+        return condition.choose(a, b)
+
     def grad(
         self, g: Tensor, y: Tensor, condition: Tensor, a: Tensor, b: Tensor
     ) -> tuple[None, Tensor, Tensor]:
@@ -116,6 +147,9 @@ class Masked(Elementwise):
 
     def bind(self, replica: Replica, out: Array, x: Array, keep: Array) -> Iterable[Call]:
         yield bind_masked(out, x, keep)
+
+    def formula(self, x: Value, keep: Value) -> Value:
+        return keep.choose(x, 0)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor, keep: Tensor) -> tuple[Tensor, None]:
         return sum_to(masked(g, keep), x.shape), None

@@ -11,6 +11,7 @@ import numpy as np
 from replicasim import dtypes, ops
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
+from replicasim._ir.formula import Domain, Value, in_rows
 from replicasim._ir.node import apply, check_tensors, op_error
 from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
@@ -19,7 +20,7 @@ from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.terms import Numbers, Term, linear_in
 from replicasim._kernels.blocked import into
-from replicasim._kernels.rows import bind_sum
+from replicasim._kernels.rows import bind_sum, sum_domain
 from replicasim._support.arrays import Array, Call, Shape
 from replicasim.errors import ProgramError
 from replicasim.ops._axes import checked_axis
@@ -62,6 +63,12 @@ class AxisReduction(Op):
         dropped = (extent for axis, extent in enumerate(x.shape) if axis not in self.axes)
         return TensorSpec(self.kept(x.shape) if self.keepdims else dropped, x.dtype)
 
+    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
+        shape = inputs[0].spec.shape
+        if self.axes != tuple(range(len(shape) - len(self.axes), len(shape))):
+            return None
+        return in_rows(self.count(shape), outputs, inputs)
+
     def bind_reduce(self, ufunc: np.ufunc, out: Array, x: Array) -> Call:
         return partial(ufunc.reduce, x, self.axes, out.dtype, out, keepdims=self.keepdims)
 
@@ -82,6 +89,12 @@ class Sum(AxisReduction):
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
         yield bind_sum(out, x, self.axes)
 
+    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
+        return sum_domain(outputs[0], inputs[0], self.axes)
+
+    def formula(self, x: Value) -> Value:
+        return x.sum()
+
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return broadcast_to(reshaped(g, self.kept(x.shape)), x.shape)
 
@@ -98,6 +111,9 @@ class Mean(AxisReduction):
         yield self.bind_reduce(np.add, out, x)
         yield from _bind_share(replica, out, out, self.count(x.shape))
 
+    def formula(self, x: Value) -> Value:
+        return x.row_mean()
+
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(MeanGrad(x.shape, self.count(x.shape)), g=reshaped(g, self.kept(x.shape)))
 
@@ -111,6 +127,9 @@ class MeanGrad(BroadcastTo):
 
     def bind(self, replica: Replica, out: Array, g: Array) -> Iterable[Call]:
         return _bind_share(replica, out, g, self.count)
+
+    def formula(self, g: Value) -> Value:
+        return g / self.count
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(MeanGrad(x.shape, self.count), g=super().grad(g, y, x))
@@ -133,6 +152,9 @@ class Max(AxisReduction):
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
         yield self.bind_reduce(self.ufunc, out, x)
 
+    def formula(self, x: Value) -> Value:
+        return x.row_max()
+
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         kept = self.kept(x.shape)
         return masked(reshaped(g, kept), ops.equal(x, reshaped(y, kept)))
@@ -140,6 +162,9 @@ class Max(AxisReduction):
 
 class Min(Max):
     ufunc = np.minimum
+
+    def formula(self, x: Value) -> Value:
+        return -(-x).row_max()
 
 
 class LambSquare(Op):
@@ -150,6 +175,12 @@ class LambSquare(Op):
 
     def compute(self, x: Array) -> Any:
         return np.square(x, dtype=np.result_type(x, np.float32)).sum()
+
+    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
+        return in_rows(inputs[0].spec.nelms, outputs, inputs)
+
+    def formula(self, x: Value) -> Value:
+        return (x * x).row_sum()
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         wide = x.dtype if x.dtype is dtypes.float64 else dtypes.float32

@@ -8,6 +8,7 @@ import numpy as np
 from replicasim import dtypes, ops
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
+from replicasim._ir.formula import Value
 from replicasim._ir.node import apply, apply_in_place
 from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
@@ -44,6 +45,10 @@ class ScaledAdd(Factored):
         out, x, y, *scalars = yield from self.bind_factors(replica, operands)
         a, b = (None if n == 1 else f for n, f in zip(self.factors, scalars, strict=True))
         yield from bind_scaled_add(replica, [out, x, y], a, b)
+
+    def formula(self, *inputs: Value) -> Value:
+        x, y, a, b = self.with_factors(inputs)
+        return x * a + y * b
 
     def with_input_scaled(self, index: int, scale: float) -> Op | None:
         a, b = self.factors

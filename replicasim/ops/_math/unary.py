@@ -8,6 +8,7 @@ import numpy as np
 from replicasim import dtypes, ops
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
+from replicasim._ir.formula import Value
 from replicasim._ir.ir import Ir
 from replicasim._ir.node import apply, apply_in_place, check_tensors, derived_name
 from replicasim._ir.op import Copy, Op, bind_copy
@@ -15,6 +16,7 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec, as_dtype
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.terms import Numbers, Term, linear_in
+from replicasim._kernels import functions
 from replicasim._kernels.blocked import bind_clip, into
 from replicasim._support.arrays import Array, Call
 from replicasim.ops._math.elementwise import Elementwise, Numeric, Real
@@ -22,6 +24,9 @@ from replicasim.ops._math.elementwise import Elementwise, Numeric, Real
 
 class Negate(Numeric):
     ufunc = np.negative
+
+    def formula(self, x: Value) -> Value:
+        return -x
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return -g
@@ -33,6 +38,9 @@ class Negate(Numeric):
 class Abs(Elementwise):
     ufunc = np.absolute
 
+    def formula(self, x: Value) -> Value:
+        return x.__abs__()
+
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return g * sign(x)
 
@@ -40,6 +48,9 @@ class Abs(Elementwise):
 class Sqrt(Elementwise):
     ufunc, float_only = np.sqrt, True
     exponentials = 0.2
+
+    def formula(self, x: Value) -> Value:
+        return x.sqrt()
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return g / (y + y)
@@ -53,6 +64,9 @@ class Rsqrt(Elementwise):
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
         yield into(out, np.sqrt, x)
         yield into(out, np.divide, 1, out)
+
+    def formula(self, x: Value) -> Value:
+        return 1 / x.sqrt()
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return g * -0.5 * y / x
@@ -70,6 +84,9 @@ class Erf(Elementwise):
 
         yield into(out, special.erf, x)
 
+    def formula(self, x: Value) -> Value:
+        return functions.erf(x)
+
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return g * (exp(-(x * x)) * (2 / math.sqrt(math.pi)))
 
@@ -78,6 +95,9 @@ class Exp(Elementwise):
     ufunc, float_only = np.exp, True
     exponentials = 1
 
+    def formula(self, x: Value) -> Value:
+        return functions.exp(x)
+
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return g * y
 
@@ -85,6 +105,9 @@ class Exp(Elementwise):
 class Log(Elementwise):
     ufunc, float_only = np.log, True
     exponentials = 1.2
+
+    def formula(self, x: Value) -> Value:
+        return functions.log(x)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return g / x
@@ -118,9 +141,15 @@ class Stepped(Real):
 class Ceil(Stepped):
     ufunc = np.ceil
 
+    def formula(self, x: Value) -> Value:
+        return x.ceil()
+
 
 class Floor(Stepped):
     ufunc = np.floor
+
+    def formula(self, x: Value) -> Value:
+        return x.floor()
 
 
 class Sign(Stepped):
@@ -133,6 +162,9 @@ class Sign(Stepped):
         yield into(out, np.greater, x, 0)
         yield into(out, np.subtract, out, negative)
 
+    def formula(self, x: Value) -> Value:
+        return (x > 0) - (x < 0)
+
 
 class Clip(Real):
     # Values that the input's dtype holds exactly.
@@ -141,6 +173,9 @@ class Clip(Real):
 
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
         yield bind_clip(out, x, self.low, self.high)
+
+    def formula(self, x: Value) -> Value:
+        return x.maximum(self.low).minimum(self.high)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(ClipGrad(self.low, self.high), g=g, y=y)
@@ -154,6 +189,9 @@ class ClipGrad(Op):
 
     def compute(self, g: Array, y: Array) -> Array:
         return np.where((y == self.low) | (y == self.high), 0, g)
+
+    def formula(self, g: Value, y: Value) -> Value:
+        return (y.equals(self.low) | y.equals(self.high)).choose(0, g)
 
     def grad(self, gg: Tensor, _: Tensor, g: Tensor, y: Tensor) -> tuple[Tensor, None]:
         return apply(self, g=gg, y=y), None
@@ -173,6 +211,9 @@ class Cast(Op):
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
         # NumPy warns when it drops an imaginary part.
         yield bind_copy(out, x if out.dtype.kind in "bc" else x.real)
+
+    def formula(self, x: Value) -> Value:
+        return x
 
     def cost(self, out: TensorSpec, x: TensorSpec) -> Cost:
         return cost.copy(out, x)

@@ -8,6 +8,7 @@ import numpy as np
 
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
+from replicasim._ir.formula import Value, number
 from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.op import Op, bind_copy
 from replicasim._ir.replica import Replica
@@ -32,6 +33,10 @@ class Accumulate(Update):
         *data, f = yield from self.bind_factors(replica, operands)
         b = None if self.factors == (1,) else f
         yield from bind_scaled_add(replica, data, None, b, square=self.squares)
+
+    def formula(self, *inputs: Value) -> Value:
+        t, x, f = self.with_factors(inputs)
+        return t + (x * x if self.squares else x) * f
 
     def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
         return cost.passes(out, unary=self.squares + (self.factors != (1,)), binary=1)
@@ -60,6 +65,10 @@ class AccumulateMovingAverage(Update):
         else:
             rest = np.array(1 - f, f.dtype)
         yield from bind_scaled_add(replica, data, f, rest, square=self.squares)
+
+    def formula(self, *inputs: Value) -> Value:
+        t, x, f = self.with_factors(inputs)
+        return t * f + (x * x if self.squares else x) * (1 - f)
 
     def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
         return cost.passes(out, unary=self.squares + 2, binary=1)
@@ -91,6 +100,11 @@ class AccumulateMean(Update):
         yield weigh
         yield from bind_scaled_add(replica, [out, t, x], old, new)
 
+    def formula(self, *inputs: Value) -> Value:
+        t, x, step = self.with_factors(inputs)
+        share = 1 / (step + 1)
+        return share.equals(1).choose(0, t) * (1 - share) + x * share
+
     def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
         return cost.passes(out, unary=2, binary=1) + Cost(calls=2)
 
@@ -102,6 +116,10 @@ class AccumulatorScale(Update):
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
         out, t, f = yield from self.bind_factors(replica, operands)
         yield into(out, np.multiply, t, f)
+
+    def formula(self, *inputs: Value) -> Value:
+        t, f = self.with_factors(inputs)
+        return t * f
 
     def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
         return [self.scaled(0, 0, inputs)]
@@ -124,6 +142,9 @@ class AccumulatorScaleByTensor(Real):
         factor = f.reshape(()) if f.size == 1 else f
         yield partial(np.multiply, t, factor, out=out, casting="unsafe")
 
+    def formula(self, t: Value, f: Value) -> Value:
+        return t * f
+
     def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
         return PRODUCT
 
@@ -144,6 +165,9 @@ class CopyVarUpdate(Op):
 
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
         yield bind_copy(out, x)
+
+    def formula(self, x: Value) -> Value:
+        return x
 
 
 class SparseAccumulate(Update):
@@ -187,6 +211,9 @@ class CountStep(Real):
     def bind(self, replica: Replica, out: Array, step: Array) -> Iterable[Call]:
         yield into(out, np.add, step, 1)
 
+    def formula(self, step: Value) -> Value:
+        return step + 1
+
 
 class AdamUpdater(Factored):
     """The inputs are both moments, then the weight if it decays.
@@ -224,6 +251,18 @@ class AdamUpdater(Factored):
             if weight:
                 yield into(work, np.multiply, *weight, decay)
                 yield into(out, np.add, out, work)
+
+    def formula(self, *inputs: Value) -> Value:
+        m, v, *rest = self.with_factors(inputs)
+        weight, (epsilon, decay, *bias) = rest[: self.decays], rest[self.decays :]
+        spread = v.sqrt() if self.takes_root else v
+        if bias:
+            step, beta1, *beta2 = bias
+            root = (1 - beta2[0].power(step)).sqrt() if beta2 else number(1)
+            update = m / (spread + root * epsilon) * (root / (1 - beta1.power(step)))
+        else:
+            update = m / (spread + epsilon)
+        return update + weight[0] * decay if weight else update
 
     def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
         corrects = len(self.factors) > 2
@@ -270,6 +309,11 @@ class AdamVarUpdate(Update):
 
         yield trust
         yield from bind_scaled_add(replica, [out, t, x], None, scale)
+
+    def formula(self, *inputs: Value) -> Value:
+        t, x, r1, r2, cap, rate = self.with_factors(inputs)
+        ratio = (r1 & r2 & cap).choose(r1.sqrt().minimum(cap) / r2.sqrt(), 1)
+        return t + x * (-rate * ratio)
 
     def cost(self, out: TensorSpec, *inputs: TensorSpec) -> Cost:
         return cost.passes(out, unary=1, binary=1) + Cost(calls=6)

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from replicasim._ir.formula import Value
 from replicasim._ir.node import apply, apply_in_place
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.terms import Numbers, Term, linear_in
+from replicasim._kernels import functions
 from replicasim._kernels.blocked import bind_clip, bind_masked, blocks, into
 from replicasim._support.arrays import Array, Call
 from replicasim.ops._math.elementwise import Elementwise
@@ -30,6 +32,9 @@ class Relu(Activation):
         # Against a scalar, clip has the faster loop, and maximum is the cheaper call.
         yield bind_clip(out, x, 0, math.inf) if x.size > 2048 else into(out, np.maximum, x, 0)
 
+    def formula(self, x: Value) -> Value:
+        return (x < 0).choose(0, x)
+
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(ReluGrad(), g=g, y=y)
 
@@ -44,6 +49,9 @@ class ReluGrad(Elementwise):
             yield into(positive, np.greater, y, 0)
             yield bind_masked(out, g, positive)
 
+    def formula(self, g: Value, y: Value) -> Value:
+        return (y > 0).choose(g, 0)
+
     def grad(self, gg: Tensor, _: Tensor, g: Tensor, y: Tensor) -> tuple[Tensor, None]:
         return apply(self, g=gg, y=y), None
 
@@ -54,6 +62,9 @@ class ReluGrad(Elementwise):
 class Tanh(Activation):
     ufunc = np.tanh
     exponentials = 2
+
+    def formula(self, x: Value) -> Value:
+        return functions.tanh(x)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(TanhGrad(), g=g, y=y)
@@ -67,6 +78,9 @@ class TanhGrad(Elementwise, FusedGradient):
             yield into(out, np.square, y)
             yield into(out, np.subtract, 1, out)
             yield into(out, np.multiply, out, g)
+
+    def formula(self, g: Value, y: Value) -> Value:
+        return (1 - y * y) * g
 
 
 def _gelu_divisor(out: Array, x: Array, square: Array) -> Iterator[Call]:
@@ -95,6 +109,15 @@ def _gated_grad(out: Array, g: Array, divisor: Array, stretch: Array) -> Iterato
     yield into(out, np.multiply, out, g)
 
 
+def _gelu_gate(x: Value) -> Value:
+    return functions.sigmoid((x * x).fma(_CUBIC, _LINEAR) * x)
+
+
+def _gated_slope(gate: Value, stretch: Value) -> Value:
+    """As `_gated_grad`, for a formula."""
+    return (1 - gate).fma(stretch, 1) * gate
+
+
 class Gelu(Activation):
     further_passes = (4, 2)
     spare_blocks = 1
@@ -105,6 +128,9 @@ class Gelu(Activation):
             yield into(work, np.square, x)
             yield from _gelu_divisor(work, x, work)
             yield into(out, np.divide, x, work)
+
+    def formula(self, x: Value) -> Value:
+        return x * _gelu_gate(x)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(GeluGrad(), g=g, x=x)
@@ -125,6 +151,9 @@ class GeluGrad(Elementwise, FusedGradient):
             yield into(work, np.multiply, work, x)
             yield from _gated_grad(out, g, divisor, work)
 
+    def formula(self, g: Value, x: Value) -> Value:
+        return _gated_slope(_gelu_gate(x), (x * x).fma(3 * _CUBIC, _LINEAR) * x) * g
+
 
 class Sigmoid(Activation):
     further_passes = (3, 0)
@@ -134,6 +163,9 @@ class Sigmoid(Activation):
         for out, x in blocks(replica, [*operands]):
             yield from _swish_divisor(out, x)
             yield into(out, np.divide, 1, out)
+
+    def formula(self, x: Value) -> Value:
+        return functions.sigmoid(x)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(SigmoidGrad(), g=g, y=y)
@@ -148,6 +180,9 @@ class SigmoidGrad(Elementwise, FusedGradient):
             yield into(out, np.multiply, out, y)
             yield into(out, np.multiply, out, g)
 
+    def formula(self, g: Value, y: Value) -> Value:
+        return (1 - y) * y * g
+
 
 class Swish(Activation):
     further_passes = (2, 1)
@@ -158,6 +193,9 @@ class Swish(Activation):
         for out, x, divisor in blocks(replica, [*operands], operands[0].dtype):
             yield from _swish_divisor(divisor, x)
             yield into(out, np.divide, x, divisor)
+
+    def formula(self, x: Value) -> Value:
+        return x * functions.sigmoid(x)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(SwishGrad(), g=g, x=x)
@@ -173,6 +211,9 @@ class SwishGrad(Elementwise, FusedGradient):
             yield from _swish_divisor(divisor, x)
             yield from _gated_grad(out, g, divisor, x)
 
+    def formula(self, g: Value, x: Value) -> Value:
+        return _gated_slope(functions.sigmoid(x), x) * g
+
 
 class Geluerf(Activation):
     further_passes = (0, 1)
@@ -185,6 +226,9 @@ class Geluerf(Activation):
         for out, x, gate in blocks(replica, [*operands], operands[0].dtype):
             yield into(gate, ndtr, x)
             yield into(out, np.multiply, x, gate)
+
+    def formula(self, x: Value) -> Value:
+        return x * functions.normal(x)[0]
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(GeluerfGrad(), g=g, x=x)
@@ -207,6 +251,10 @@ class GeluerfGrad(Elementwise, FusedGradient):
             yield into(out, ndtr, x)
             yield into(out, np.add, out, work)
             yield into(out, np.multiply, out, g)
+
+    def formula(self, g: Value, x: Value) -> Value:
+        gate, density = functions.normal(x)
+        return density.fma(x, gate) * g
 
 
 def relu(t: Tensor) -> Tensor:

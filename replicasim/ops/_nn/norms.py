@@ -12,6 +12,7 @@ import numpy as np
 from replicasim import dtypes
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
+from replicasim._ir.formula import Domain, Value, in_rows
 from replicasim._ir.ir import Ir
 from replicasim._ir.node import add_node, apply, check_tensors
 from replicasim._ir.op import Op, bind_copy
@@ -28,6 +29,14 @@ from replicasim.ops._nn.fused import FusedGradient
 def _require_one_a_channel(x: TensorSpec, *parameters: TensorSpec) -> None:
     if any(spec.shape != x.shape[1:2] for spec in parameters):
         raise ProgramError(f"each parameter must have the shape {x.shape[1:2]}, that of axis 1.")
+
+
+def _by_sample(
+    outputs: Sequence[Any], inputs: Sequence[Any], parameters: Sequence[Any]
+) -> Domain | None:
+    """A row for each sample, if it has one position, so that the parameters run along the row."""
+    _, channels, *positions = inputs[0].spec.shape
+    return in_rows(channels, outputs, inputs, parameters) if math.prod(positions) == 1 else None
 
 
 class _Grouped(Op):
@@ -111,6 +120,18 @@ class GroupNorm(_Grouped):
         yield partial(np.multiply, normal.reshape(by_channel), weight[:, None], y)
         yield partial(np.add, y, bias[:, None], y)
 
+    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
+        return _by_sample(outputs, inputs, inputs[1:]) if self.groups == 1 else None
+
+    def formula(self, x: Value, weight: Value, bias: Value) -> Sequence[Value]:
+        normal, deviation = self.normalised(x)
+        return normal * weight + bias, normal, deviation
+
+    def normalised(self, x: Value) -> tuple[Value, Value]:
+        centred = x - x.row_mean()
+        deviation = ((centred * centred).row_mean() + self.eps).sqrt()
+        return centred * (1 / deviation), deviation
+
     def cost(self, y: TensorSpec, *operands: TensorSpec, **_: Any) -> Cost:
         statistics = Cost(calls=7, streamed=2 * y.nbytes)
         return statistics + cost.row_passes(y, y.shape[0] * self.groups, 4)
@@ -172,6 +193,15 @@ class GroupNormGrad(_Grouped, FusedGradient):
         yield partial(np.subtract, dx, offset.reshape(-1, 1), dx)
         yield partial(np.divide, dx, deviation.reshape(-1, 1), dx)
 
+    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
+        parameters = *outputs[1:], inputs[-1]
+        return _by_sample(outputs, inputs, parameters) if self.groups == 1 else None
+
+    def formula(self, g: Value, normal: Value, deviation: Value, weight: Value) -> Sequence[Value]:
+        h = g * weight
+        dx = (h - normal * (h * normal).row_mean() - h.row_mean()) * (1 / deviation)
+        return dx, (g * normal).column_sum(), g.column_sum()
+
     def cost(self, dx: TensorSpec, *operands: TensorSpec, **_: Any) -> Cost:
         sums = Cost(calls=8, streamed=4 * dx.nbytes, scratch=dx.nbytes)
         by_row = cost.row_passes(dx, dx.shape[0] * self.groups, 4)
@@ -193,6 +223,12 @@ class HalfLayerNorm(Op):
 
     def bind(self, replica: Replica, y: Array, x: Array, *parameters: Array) -> Iterable[Call]:
         return self.norm.bind(replica, y, *_statistics(replica, x), x, *parameters)
+
+    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
+        return self.norm.domain(outputs, inputs)
+
+    def formula(self, x: Value, weight: Value, bias: Value) -> Value:
+        return self.norm.formula(x, weight, bias)[0]
 
     def cost(self, y: TensorSpec, *inputs: TensorSpec) -> Cost:
         return self.norm.cost(y) + Cost(scratch=4 * (y.nelms + y.shape[0]))
@@ -218,6 +254,12 @@ class HalfLayerNormGrad(FusedGradient):
         # Only the statistics are wanted, so any bias will do, and `dx` can take the result.
         yield from self.forward.norm.bind(replica, dx, *saved, x, weight, weight)
         yield from GroupNormGrad(1, False).bind(replica, dx, dweight, dbias, g, *saved, weight)
+
+    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
+        return GroupNormGrad(1, False).domain(outputs, inputs)
+
+    def formula(self, g: Value, x: Value, weight: Value) -> Sequence[Value]:
+        return GroupNormGrad(1, False).formula(g, *self.forward.norm.normalised(x), weight)
 
     def cost(self, dx: TensorSpec, *operands: TensorSpec) -> Cost:
         return self.forward.cost(dx) + GroupNormGrad(1, False).cost(dx)

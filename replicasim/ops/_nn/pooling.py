@@ -1,12 +1,16 @@
 """Pools. A window is a box, so each reduces along one spatial axis after another."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
+from itertools import product
 from typing import Any, get_args
 
 import numpy as np
 
 from replicasim._ir.cost import Cost
+from replicasim._ir.formula import Domain, Value
+from replicasim._ir.lowering import Operand
 from replicasim._ir.node import apply, check_tensors, op_error
 from replicasim._ir.op import Op
 from replicasim._ir.spec import TensorSpec
@@ -14,6 +18,9 @@ from replicasim._ir.tensor import Tensor
 from replicasim._support.arrays import Array
 from replicasim.errors import ProgramError
 from replicasim.ops._nn.windows import PadType, Slide, fitted, integers, slides, spatial_extents
+
+# A native kernel reads every tap at once. Larger windows gain from taking the axes in turn.
+_MOST_TAPS = 9
 
 
 def _sliding_cost(axes: Sequence[Slide], operands: Sequence[TensorSpec]) -> Cost:
@@ -51,6 +58,13 @@ class AveragePool(Pool):
         x /= _divisors(self.axes)
         return x
 
+    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
+        taps = _taps(inputs[0], self.axes)
+        return Domain(outputs[0].spec.shape, outputs, taps) if taps else None
+
+    def formula(self, *taps: Value) -> Value:
+        return reduce(Value.__add__, taps) / len(taps)
+
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(AveragePoolGrad(self.axes), g=g)
 
@@ -65,6 +79,14 @@ class AveragePoolGrad(PoolGrad):
             g = spread
         return g
 
+    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
+        taps = _taps(outputs[0], self.axes, disjoint=True)
+        return Domain(inputs[0].spec.shape, taps, inputs) if taps else None
+
+    def formula(self, g: Value) -> Sequence[Value]:
+        count = math.prod(slide.kernel for slide in self.axes)
+        return [g / count] * count
+
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(AveragePool(self.axes), g=g)
 
@@ -72,6 +94,13 @@ class AveragePoolGrad(PoolGrad):
 class MaxPool(Pool):
     def compute(self, x: Array) -> Array:
         return _maxima(x, self.axes)[-1]
+
+    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
+        taps = _taps(inputs[0], self.axes)
+        return Domain(outputs[0].spec.shape, outputs, taps) if taps else None
+
+    def formula(self, *taps: Value) -> Value:
+        return reduce(Value.maximum, taps)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(MaxPoolGrad(self.axes), g=g, t=x)
@@ -89,8 +118,34 @@ class MaxPoolGrad(PoolGrad):
             g = spread
         return g
 
+    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
+        g, x = inputs
+        spread, taps = (_taps(t, self.axes, disjoint=True) for t in (outputs[0], x))
+        return Domain(g.spec.shape, spread, [g, *taps]) if taps else None
+
+    def formula(self, g: Value, *taps: Value) -> Sequence[Value]:
+        largest = reduce(Value.maximum, taps)
+        return [tap.equals(largest).choose(g, 0) for tap in taps]
+
     def grad(self, *_: Any) -> None:
         raise ProgramError("max_pool can be differentiated only once.")
+
+
+def _taps(x: Operand, axes: Sequence[Slide], disjoint: bool = False) -> list[Operand]:
+    """Each kernel position's elements, or none if windows reach into padding.
+
+    With `disjoint`, there are none unless each element is in exactly one window.
+    """
+    if math.prod(slide.kernel for slide in axes) > _MOST_TAPS:
+        return []
+    keys = []
+    for slide in axes:
+        keys.append([key for _, windows, key in slide.taps() if windows == slice(0, slide.outputs)])
+        tiles = (slide.stride, slide.dilation) == (slide.kernel, 1)
+        covers = tiles and slide.kernel * slide.outputs == slide.extent
+        if len(keys[-1]) < slide.kernel or (disjoint and not covers):
+            return []
+    return [x[slice(None), slice(None), *key] for key in product(*keys)]
 
 
 def _along(axis: int, index: slice | Array) -> tuple[slice | Array, ...]:

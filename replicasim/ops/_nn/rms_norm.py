@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
+from replicasim._ir.formula import Domain, Value, in_rows
 from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.node import add_node, apply
 from replicasim._ir.op import Op
@@ -37,6 +39,10 @@ def _bind_normalise(out: Array, factors: Array, x: Array, eps: float) -> Iterato
     yield into(out, np.multiply, x, factors[:, None])
 
 
+def _factor(x: Value, eps: float) -> Value:
+    return 1 / ((x * x).row_mean() + eps).sqrt()
+
+
 class RmsNorm(Op):
     eps: float
     float_only = True
@@ -51,6 +57,12 @@ class RmsNorm(Op):
         out, x = _as_rows(out), _as_rows(x)
         yield from _bind_normalise(out, replica.scratch((len(x),), x.dtype), x, self.eps)
         yield into(out, np.multiply, out, weight)
+
+    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
+        return in_rows(inputs[1].spec.nelms, outputs, inputs, across=inputs[1:])
+
+    def formula(self, x: Value, weight: Value) -> Value:
+        return x * _factor(x, self.eps) * weight
 
     def cost(self, out: TensorSpec, x: TensorSpec, weight: TensorSpec) -> Cost:
         rows = math.prod(x.shape[:-1])
@@ -94,6 +106,15 @@ class RmsNormGrad(FusedGradient):
         yield into(dx, np.multiply, g, weight)
         yield into(dx, np.subtract, dx, normal)
         yield into(dx, np.multiply, dx, factors[:, None])
+
+    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
+        return in_rows(inputs[2].spec.nelms, outputs, inputs, across=(outputs[1], inputs[2]))
+
+    def formula(self, g: Value, x: Value, weight: Value) -> Sequence[Value]:
+        factor, h = _factor(x, self.eps), g * weight
+        # Both means come from one pass over the row.
+        normal, slope = x * factor, (h * x).row_mean() * factor
+        return (h - normal * slope) * factor, (g * normal).column_sum()
 
     def cost(self, dx: TensorSpec, dweight: TensorSpec, *inputs: TensorSpec) -> Cost:
         scratch = dx.nbytes + 2 * dx.nbytes / max(1, dweight.nelms)

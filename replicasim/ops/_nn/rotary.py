@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +12,7 @@ from numpy.typing import ArrayLike
 from replicasim import dtypes, ops
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
+from replicasim._ir.formula import Domain, Value
 from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.node import apply, check_tensors, op_error
 from replicasim._ir.op import Op, bind_copy
@@ -60,6 +62,19 @@ class RotaryEmbedding(Op):
             yield into(out[..., own], combine, out[..., own], work)
         if 2 * count < x.shape[-1]:
             yield bind_copy(out[..., 2 * count :], x[..., 2 * count :])
+
+    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
+        (out,), (x, cos, sin) = outputs, inputs
+        *leading, width = x.spec.shape
+        if 2 * cos.spec.shape[-1] < width:
+            return None
+        halves = self._pairs(width // 2)[:: -1 if self.inverse else 1]
+        keys = [(*[slice(None)] * len(leading), half) for half in halves]
+        pairs = [x[key] for key in keys]
+        return Domain((*leading, width // 2), [out[key] for key in keys], [*pairs, cos, sin])
+
+    def formula(self, a: Value, b: Value, cos: Value, sin: Value) -> Sequence[Value]:
+        return a * cos - b * sin, b * cos + a * sin
 
     def cost(self, out: TensorSpec, x: TensorSpec, cos: TensorSpec, sin: TensorSpec) -> Cost:
         half = TensorSpec((*x.shape[:-1], cos.shape[-1]), x.dtype)

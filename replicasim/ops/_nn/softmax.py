@@ -1,18 +1,21 @@
 """The softmax."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
+from replicasim._ir.formula import Domain, Value, in_rows
 from replicasim._ir.node import apply
 from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
+from replicasim._kernels import functions
 from replicasim._kernels.rows import bind_row_maxima, bind_row_sums
 from replicasim._support.arrays import Array, Call
 from replicasim.ops._axes import checked_axis
@@ -41,6 +44,13 @@ class Softmax(Op):
         yield bind_row_sums(per_row, out)
         yield partial(np.divide, out, per_row[:, None], out)
 
+    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
+        return in_rows(math.prod(inputs[0].spec.shape[self.axis :]), outputs, inputs)
+
+    def formula(self, x: Value) -> Value:
+        grown = functions.exp(x - x.row_max())
+        return grown * (1 / grown.row_sum())
+
     def cost(self, out: TensorSpec, x: TensorSpec) -> Cost:
         rows = math.prod(x.shape[: self.axis])
         per_row = Cost(calls=5, streamed=2 * x.nbytes, rows=2 * rows)
@@ -59,6 +69,12 @@ class SoftmaxGrad(FusedGradient):
         yield partial(np.vecdot, g, y, per_row)
         yield partial(np.subtract, g, per_row[:, None], out)
         yield partial(np.multiply, out, y, out)
+
+    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
+        return in_rows(math.prod(inputs[0].spec.shape[self.axis :]), outputs, inputs)
+
+    def formula(self, g: Value, y: Value) -> Value:
+        return (g - (g * y).row_sum()) * y
 
     def cost(self, out: TensorSpec, g: TensorSpec, y: TensorSpec) -> Cost:
         return cost.row_passes(y, math.prod(y.shape[: self.axis]), 2) + cost.passes(y, binary=1)
