@@ -50,7 +50,7 @@ def schedule(subject: Subject, collectives: bool, explain: bool, as_json: bool) 
             f"{role_name(number, role['replicas']).capitalize()}: "
             f"{counted(len(role['variables']), 'variable')}, {_totals(role)}"
         )
-    for key in ("before_merging", "after_merging"):
+    for key in ["before_merging", "after_merging"] + ["after_fusing"] * result["native_kernels"]:
         title = key.replace("_", " ").capitalize() + ":"
         click.echo(f"{title:16}{_totals(result[key])}{', at most in one role' if roles else ''}")
 

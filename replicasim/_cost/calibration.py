@@ -26,7 +26,6 @@ _ROUNDS = 25
 _SAMPLE_SECONDS = 0.005
 # No round starts that would end after this long.
 _MOST_SECONDS = 35
-_OPTIONS = Options(merge=False)
 # How hard the fit pulls a price towards its default, which decides those that no probe shows.
 _PULL = 0.02
 
@@ -86,9 +85,9 @@ def measure(
     runs: list[tuple[Measurement, Callable[[], object]]] = []
     with ExitStack() as stack:
         for probe, replicas in plan:
-            ir = probe.ir(replicas)
-            load = workload(compile_ir(ir, _OPTIONS).program)
-            session = Session(ir, weights_to_host_on_exit=False, options=_OPTIONS)
+            ir, options = probe.ir(replicas), Options(merge=False, native_kernels=probe.is_native)
+            load = workload(compile_ir(ir, options).executable)
+            session = Session(ir, weights_to_host_on_exit=False, options=options)
             runs.append((Measurement(probe.name, load), _runner(stack.enter_context(session))))
             progress(len(runs) / len(plan) / (_ROUNDS + 1))
         for done in range(1, _ROUNDS + 1):

@@ -46,6 +46,8 @@ class Core(Section, frozen=True):
     switch_seconds: Amount
     # The longest that one of those keeps the core, and so how far apart they drift.
     time_slice_seconds: Amount
+    # Of native kernels, each on one element. A file may leave it out.
+    operations_per_second: Rate = 4e10
 
 
 class Link(Section, frozen=True):

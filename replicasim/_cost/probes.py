@@ -20,6 +20,7 @@ from replicasim._ir.spec import TensorSpec
 from replicasim._ir.streams import d2h_stream, h2d_stream
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import variable
+from replicasim._native.processor import instruction_set
 from replicasim._support.arrays import Array, Call
 from replicasim.ops import collectives
 from replicasim.session import Session
@@ -31,6 +32,7 @@ class Probe(NamedTuple):
     name: str
     # Adds the ops to the main graph.
     build: Callable[[], object]
+    is_native: bool = False
 
     def ir(self, replicas: int) -> Ir:
         ir = Ir(replication=replicas)
@@ -158,6 +160,20 @@ def compute_probes() -> Iterator[Probe]:
         (2, 448, 448, 448),
     ):
         yield _probe("matmul", count, ops.matmul, (rows, inner), (inner, columns))
+    if instruction_set():
+        for probe in _native_probes():
+            yield Probe(f"native {probe.name}", probe.build, is_native=True)
+
+
+def _native_probes() -> Iterator[Probe]:
+    for count, rows, columns in ((12, 6, 16), (12, 32, 64), (4, 256, 128)):
+        yield Probe(f"medley {count} of {rows}x{columns}", partial(_medley, count, rows, columns))
+    yield _probe("passes", 60, ops.add, (128, 256), (128, 256))
+    yield _probe("gelu", 30, ops.gelu, (2**16,))
+    yield _probe("softmax", 30, partial(ops.softmax, axis=1), (512, 128))
+    yield _probe("float16", 30, _through_half, (2**16,))
+    for mebibytes in (6, 48):
+        yield Probe(f"sweep {mebibytes} MiB", partial(_sweep, mebibytes))
 
 
 def _transfers(streams: int, elements: int) -> None:

@@ -70,6 +70,7 @@ def _compute_seconds(work: Work, load: Workload, machine: Machine) -> float:
         + cost.elements / core.indexed_elements_per_second
         + cost.exponentials / core.exponentials_per_second
         + cost.conversions / core.float16_conversions_per_second
+        + cost.operations / core.operations_per_second
         + cost.flops / core.matmul_flops_per_second / blas_threads
         + cost.packed / core.matmul_bytes_per_second
     )

@@ -86,7 +86,7 @@ class Compilation:
 
     def memory(self) -> dict[str, int]:
         """The bytes of one replica's tensors: those that outlast a run, and the temporary ones."""
-        plan = self._program.memory
+        plan = self._compiled.executable.memory
         return {"persistent_bytes": plan.persistent_bytes, "temporary_bytes": plan.temporary_bytes}
 
     def tiles(self, tensor: Tensor | str | None = None) -> Json:
@@ -112,7 +112,8 @@ class Compilation:
         raise ValueError(f"There is no tensor '{name}'.{hint}")
 
     def __repr__(self) -> str:
-        run = totals(self._program, self._program.run)
+        program = self._compiled.executable
+        run = totals(program, program.run)
         return (
             f"<Compilation for {counted(self.replicas, 'replica')}: {counted(run.steps, 'step')}, "
             f"{counted(run.mpi_calls, 'MPI call')} of {byte_size(run.mpi_bytes)} in all, "

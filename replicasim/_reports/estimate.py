@@ -5,7 +5,7 @@ from replicasim._cost.machine import DEFAULT, Machine
 from replicasim._cost.timing import timing
 from replicasim._cost.work import workload
 from replicasim._ir.about import About
-from replicasim._passes.finish import finish
+from replicasim._passes.kernel_choice import with_kernels
 from replicasim._passes.lower import lower
 from replicasim._passes.pipeline import Compiled
 from replicasim._program.program import Program
@@ -50,9 +50,10 @@ def _with_mpi_calls(figures: Json, program: Program) -> Json:
 def _on_cpus(compiled: Compiled, machine: Machine) -> Json:
     replicas = compiled.program.replicas
     with collector_paused():
-        parts = compiled.program.by_role()
+        parts = compiled.executable.by_role()
         roles = [_figures(part, machine) for part in parts]
-        unmerged = [_figures(finish(part), machine) for part in compiled.unmerged.by_role()]
+        apart = with_kernels(compiled.unmerged, native=compiled.executable.native)
+        unmerged = [_figures(part, machine) for part in apart.by_role()]
         return {
             "replicas": replicas,
             "nodes": -(-replicas // machine.node.replicas),

@@ -116,5 +116,6 @@ def _obstacle(
     if options._contiguates:
         return "it had to wait for a collective that runs between them"
     between = block[earlier + 1]
+    between = between if between.grouping else _members(between)[0]
     setting = "the schedule is serial" if options.schedule == "serial" else "contiguate is off"
     return f"{between.op.label} {place(between)} is written between them, and {setting}"

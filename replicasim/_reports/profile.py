@@ -1,6 +1,7 @@
 """Where the time of all runs went, as text."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -10,9 +11,10 @@ from replicasim._program.program import joined_groups
 from replicasim._reports.recording import Place, Totals
 from replicasim._reports.tables import table
 from replicasim._support.arrays import Array
+from replicasim._support.source import Source
 from replicasim._support.words import counted, printable, replica_list
 
-_ROWS = 15
+_ROWS, _FUSED_ROWS = 15, 5
 _TIMES = ("total", *(kind.name.lower() for kind in Activity))
 
 
@@ -21,13 +23,15 @@ def profile_lines(totals: Totals) -> Iterator[str]:
     mean = ", as the mean of the replicas" if replicas > 1 else ""
     yield f"Profile of {counted(totals.runs, 'run')} on {counted(replicas, 'replica')}{mean}:"
     files = {place.source.file for place in totals.places}
+    files.update(source.file for place in totals.places for _, source in place.members)
     unambiguous = len(set(map(os.path.basename, files))) == len(files)
 
-    def line_of(place: Place) -> str:
-        return str(place.source) if unambiguous else f"{place.source.file}:{place.source.line}"
+    def line_of(source: Source) -> str:
+        return str(source) if unambiguous else f"{source.file}:{source.line}"
 
     yield from ("", *_breakdown(totals, "op", lambda place: place.op))
-    yield from ("", *_breakdown(totals, "source line", line_of))
+    yield from ("", *_breakdown(totals, "source line", lambda place: line_of(place.source)))
+    yield from _fused(totals, line_of)
     if totals.roles:
         yield from ("", *_by_role(totals))
     if replicas > 1:
@@ -52,6 +56,26 @@ def _breakdown(totals: Totals, title: str, name_of: Callable[[Place], str]) -> l
     return table(cells, "<" + ">" * (len(cells[0]) - 1))
 
 
+def _fused(totals: Totals, line_of: Callable[[Source], str]) -> Iterator[str]:
+    """The tables count a fused step at its first member's line. This shows the other members."""
+    spent = totals.nanoseconds.sum(2).mean(0)
+    fused = [(own, p) for p, own in zip(totals.places, spent, strict=True) if p.members and own]
+    if not fused:
+        return
+    fused.sort(key=lambda pair: -pair[0])
+    rows = [("share", "total", "members of the fused steps that took longest")]
+    for own, place in fused[:_FUSED_ROWS]:
+        lines: dict[Source, Counter[str]] = {}
+        for op, source in place.members:
+            lines.setdefault(source, Counter())[op] += 1
+        times = [f"{own / spent.sum():.1%}", _duration(own)]
+        for source, counts in lines.items():
+            names = ", ".join(op if n == 1 else f"{op} x {n}" for op, n in counts.items())
+            rows.append((times[0], times[1], f"{line_of(source)}: {names}"))
+            times = ["", ""]
+    yield from ("", *table(rows, ">><"))
+
+
 def _by_role(totals: Totals) -> list[str]:
     rows = [("role, as the mean of its replicas", *_TIMES)]
     for name, members in totals.roles.items():
@@ -60,7 +84,7 @@ def _by_role(totals: Totals) -> list[str]:
     return table(rows, "<" + ">" * len(_TIMES))
 
 
-def _slowest(totals: Totals, line_of: Callable[[Place], str]) -> Iterator[str]:
+def _slowest(totals: Totals, line_of: Callable[[Source], str]) -> Iterator[str]:
     """Find the slowest replica by its work. Total times are equal, since the others wait."""
     communication = totals.nanoseconds[..., Activity.COMMUNICATION].sum(1)
     work = totals.nanoseconds[..., [Activity.COMPUTE, Activity.REORDER]].sum(2)
@@ -75,7 +99,7 @@ def _slowest(totals: Totals, line_of: Callable[[Place], str]) -> Iterator[str]:
     excess = work[slowest] - others
     if excess.max() > 0:
         place = list(totals.places)[excess.argmax()]
-        where = printable(f"{place.op} ({line_of(place)})")
+        where = printable(f"{place.op} ({line_of(place.source)})")
         yield f"  It loses most, {_duration(excess.max())}, in {where}."
 
     groups = joined_groups(totals.groupings) if totals.groupings else [[slowest]]

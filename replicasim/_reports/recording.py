@@ -12,7 +12,7 @@ import numpy as np
 
 from replicasim._ir.grouping import Grouping
 from replicasim._ir.op import Activity
-from replicasim._program.program import Program, groupings_in, walk
+from replicasim._program.program import Program, Step, groupings_in, walk
 from replicasim._reports.schedule import Json, describe_steps
 from replicasim._runtime.execute.recorder import Sink, Timing
 from replicasim._support.arrays import Array
@@ -26,6 +26,13 @@ EVENT_LIMIT = 200_000
 class Place(NamedTuple):
     op: str
     source: Source
+    # The op and line of each step that a fused step stands for.
+    members: tuple[tuple[str, Source], ...] = ()
+
+
+def _place(step: Step) -> Place:
+    members = () if step.op.over else step.merged
+    return Place(step.op.label, step.source, tuple((s.op.label, s.source) for s in members))
 
 
 class Totals:
@@ -45,7 +52,7 @@ class Totals:
         """Make room for a program, and return the place of each of its steps."""
         self.groupings.update(groupings_in(program.run))
         self.roles.update((role_name(n, r.members), r.members) for n, r in enumerate(program.roles))
-        return self.admit_places([Place(s.op.label, s.source) for s in walk(program.steps)])
+        return self.admit_places([_place(step) for step in walk(program.steps)])
 
     def admit_places(self, places: Sequence[Place]) -> Array:
         indices = [self.places.setdefault(place, len(self.places)) for place in places]
@@ -128,7 +135,7 @@ class Recording:
         totals.groupings.add(Grouping.strided(len(timings)))
         steps = [
             {"op": op, **source._asdict(), "depth": 0, "outputs": [], "grouping": own, "own": own}
-            for (op, source), own in zip(places, details, strict=True)
+            for (op, source, _), own in zip(places, details, strict=True)
         ]
         indices = totals.admit_places(places)
         session = SessionRecord(self._session_count, steps, [None] * len(steps), indices, {})

@@ -47,9 +47,10 @@ def totals(program: Program, block: Block) -> Totals:
 
 def schedule(compiled: Compiled, explained: bool = False) -> Json:
     """The JSON of `replicasim schedule`."""
-    program, unmerged = compiled.program, lower(compiled.unmerged)
+    program = compiled.executable
     reasons = explain(program) if explained else {}
-    before, after = totals(unmerged, unmerged.run), totals(program, program.run)
+    stages = lower(compiled.unmerged), compiled.program, program
+    before, after, fused = (totals(stage, stage.run) for stage in stages)
 
     def numbered(block: Block) -> list[Json]:
         steps = describe_steps(program, block, reasons)
@@ -61,6 +62,8 @@ def schedule(compiled: Compiled, explained: bool = False) -> Json:
         "mpi_bytes": after.mpi_bytes,
         "before_merging": before._asdict(),
         "after_merging": after._asdict(),
+        "after_fusing": fused._asdict(),
+        "native_kernels": program.native,
         "steps": numbered(program.run),
         "push_steps": numbered(program.push),
         "fetch_steps": numbered(program.fetch),

@@ -155,6 +155,9 @@ class _Track:
             }
         elif step["outputs"]:
             arguments["outputs"] = ", ".join(tensor["name"] for tensor in step["outputs"])
+            if step["members"]:
+                arguments["member_count"] = len(step["members"])
+                arguments["members"] = ", ".join(member["op"] for member in step["members"])
         shown = {key: clipped(v) if isinstance(v, str) else v for key, v in arguments.items()}
         return clipped(step["op"]), "collective" if step["grouping"] else "step", shown
 

@@ -82,7 +82,7 @@ class Tapped:
         self.largest = _largest_kept(program, steps)
         self._program = program.with_blocks(self._tapped)
 
-    def native(self) -> Program:
+    def in_own_dtypes(self) -> Program:
         return self._program.in_each_role(finish)
 
     def widened(self, nudge: Callable[[Array], Array]) -> Widened:

@@ -107,6 +107,8 @@ def observe(
         "on_command": [observer.on_command],
     }
     hooks["on_ir"] = [observer.on_ir]
+    # The replay keeps each op's result, so it fuses nothing. The script must round as it does.
+    hooks["overrides"] = {**script_context.current().overrides, "native_kernels": False}
     at = f"On {counted(replicas, 'replica')}, the script"
     try:
         with (

@@ -111,7 +111,7 @@ def capture(journal: Journal, other: Journal, steps: int, dropout: bool) -> Capt
         forms = [
             _Run(wide, as_float64, widened.exact),
             _Run(wide, nudged, widened.nudged),
-            _Run(stack.enter_context(_loaded(tapped.native(), journal)), np.asarray),
+            _Run(stack.enter_context(_loaded(tapped.in_own_dtypes(), journal)), np.asarray),
         ]
         flow, states = _replay(journal.steps[:steps], forms, tapped)
     program = tapped.plain

@@ -43,6 +43,8 @@ def program_of(
     streams = _streams(traces, made, shared) if replication else ()
     variables: list[VariableSlot] = []
     roles, parts = [], []
+    # PyTorch's kernels did the work, and none of ours stands in for them.
+    options = replace(options, native_kernels=False)
     whole = Program(ranks, 1, options, (), (), (), (), streams, ())
     for trace in (trace for trace in traces if trace.rank in members):
         steps, first = made[trace.rank].steps, len(variables)
