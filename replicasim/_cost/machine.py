@@ -46,8 +46,10 @@ class Core(Section, frozen=True):
     switch_seconds: Amount
     # The longest that one of those keeps the core, and so how far apart they drift.
     time_slice_seconds: Amount
-    # Of native kernels, each on one element. A file may leave it out.
+    # A file may leave out the last two. An operation is a native kernel's, on one element.
     operations_per_second: Rate = 4e10
+    # It is 0 for a core without matrix units.
+    bfloat16_flops_per_second: Amount = 0
 
 
 class Link(Section, frozen=True):

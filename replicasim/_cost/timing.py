@@ -72,6 +72,7 @@ def _compute_seconds(work: Work, load: Workload, machine: Machine) -> float:
         + cost.conversions / core.float16_conversions_per_second
         + cost.operations / core.operations_per_second
         + cost.flops / core.matmul_flops_per_second / blas_threads
+        + (cost.bfloat16_flops and cost.bfloat16_flops / core.bfloat16_flops_per_second)
         + cost.packed / core.matmul_bytes_per_second
     )
 

@@ -10,6 +10,10 @@ from replicasim._ir.spec import TensorSpec
 # NumPy takes about this many plain calls' time to set up a broadcast, or a reduction.
 BROADCAST_CALLS = 2
 REDUCTION_CALLS = 2.5
+# Matrix units take the factors in square blocks of this side.
+PRODUCT_BLOCK = 32
+# So much of the right factor is packed at once, to stay in the second level of cache.
+_PANEL_BYTES = 2**20
 
 
 @dataclass(slots=True)
@@ -35,6 +39,8 @@ class Cost:
     scratch: float = 0
     # Operations on one element each in native kernels. A slower one counts as several.
     operations: float = 0
+    # Of products of bfloat16 matrices on matrix units.
+    bfloat16_flops: float = 0
 
     def __add__(self, other: Cost) -> Cost:
         return Cost(
@@ -48,6 +54,7 @@ class Cost:
             self.packed + other.packed,
             self.scratch + other.scratch,
             self.operations + other.operations,
+            self.bfloat16_flops + other.bfloat16_flops,
         )
 
     def __mul__(self, times: float) -> Cost:
@@ -62,6 +69,7 @@ class Cost:
             self.packed * times,
             self.scratch if times else 0,
             self.operations * times,
+            self.bfloat16_flops * times,
         )
 
 
@@ -112,12 +120,30 @@ def copy(out: TensorSpec, x: TensorSpec) -> Cost:
 
 def products(count: int, rows: int, inner: int, columns: int, itemsize: int) -> Cost:
     """One call for `count` products of a `rows` by `inner` and an `inner` by `columns` matrix."""
+    if itemsize == 2:
+        panel, scratch = product_panel(inner, columns)
+        rows, inner, columns = map(_in_blocks, (rows, inner, columns))
+        # The left factor is packed again for each panel, and the result is in float32.
+        elements = rows * inner * math.ceil(columns / panel) + inner * columns + 2 * rows * columns
+        flops = count * 2 * rows * inner * columns
+        return Cost(calls=1, packed=count * elements, scratch=scratch, bfloat16_flops=flops)
     return Cost(
         calls=1.5,
         rows=10 * count,
         flops=count * 2 * rows * inner * columns * itemsize / 4,
         packed=count * (rows * inner + inner * columns + rows * columns) * itemsize,
     )
+
+
+def product_panel(inner: int, columns: int) -> tuple[int, int]:
+    """The columns that a product on matrix units packs at once, and the bytes that it needs."""
+    line = 2 * _in_blocks(inner)
+    panel = _in_blocks(min(columns, max(1, _PANEL_BYTES // line)))
+    return panel, (panel + PRODUCT_BLOCK) * line
+
+
+def _in_blocks(extent: int) -> int:
+    return -(extent // -PRODUCT_BLOCK) * PRODUCT_BLOCK
 
 
 def _row_length(whole: TensorSpec, part: TensorSpec) -> int:

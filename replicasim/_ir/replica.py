@@ -49,6 +49,9 @@ class Replica(Protocol):
     def native(self, kernel: Any) -> Callable[..., object]:
         """The machine code that the host generated for a kernel."""
 
+    def multiplier(self) -> Callable[[Array, Array, Array], list[Call]]:
+        """For an op that `multiplies`: given a result and bfloat16 factors, it gives the calls."""
+
     def group(self, grouping: Grouping) -> Group: ...
 
     def next_transfer(self, stream: str) -> Array:

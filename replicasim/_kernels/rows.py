@@ -1,6 +1,6 @@
 """Quick kernels for matrices and their rows, where NumPy's obvious call is slow."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
 import numpy as np
@@ -28,6 +28,11 @@ def bind_product(out: Array, a: Array, b: Array) -> Call:
     if suits_dot and (out.size <= _LARGEST_DOT or a.shape[-1] == 1):
         return partial(a.dot, b, out)
     return partial(np.matmul, a, b, out, casting="unsafe")
+
+
+def multiplier(replica: Replica, factor: Array) -> Callable[[Array, Array, Array], list[Call]]:
+    """What binds a step's products. Its factors have 16 bits only where there are matrix units."""
+    return replica.multiplier() if factor.itemsize == 2 else lambda *xs: [bind_product(*xs)]
 
 
 def bind_row_sums(out: Array, x: Array) -> Call:

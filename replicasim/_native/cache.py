@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from replicasim._native.kernel import Kernel
+from replicasim._native.kernel import AnyKernel
 from replicasim._native.processor import InstructionSet
 
 # In this version, a file is the SHA-256 of its name and its code, then the code.
@@ -15,11 +15,11 @@ _FOLDER = "kernels-1"
 _DIGEST_BYTES = 32
 
 
-def code_for(kernels: Iterable[Kernel], instructions: InstructionSet) -> dict[Kernel, bytes]:
+def code_for(kernels: Iterable[AnyKernel], instructions: InstructionSet) -> dict[AnyKernel, bytes]:
     return {kernel: _code(kernel, instructions) for kernel in kernels}
 
 
-def _code(kernel: Kernel, instructions: InstructionSet) -> bytes:
+def _code(kernel: AnyKernel, instructions: InstructionSet) -> bytes:
     name = hashlib.sha256(f"{_generator()} {instructions.name} {kernel}".encode()).hexdigest()
     path = _folder() / name
     with suppress(OSError):

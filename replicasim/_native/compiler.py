@@ -6,20 +6,25 @@ from functools import cache
 
 from llvmlite import binding
 
-from replicasim._native.kernel import Kernel
-from replicasim._native.loops import llvm_text
+from replicasim._native import amx, loops
+from replicasim._native.kernel import AnyKernel, Kernel
 from replicasim._native.processor import InstructionSet
 
 _TRIPLE = "x86_64-unknown-linux-gnu"
-_CPUS = {InstructionSet.AVX2: "x86-64-v3", InstructionSet.AVX512: "x86-64-v4"}
+_CPUS = {
+    InstructionSet.AVX2: ("x86-64-v3", ""),
+    InstructionSet.AVX512: ("x86-64-v4", ""),
+    InstructionSet.AMX: ("x86-64-v4", "+amx-tile,+amx-bf16"),
+}
 _LOCK = threading.Lock()
 
 
-def machine_code(kernel: Kernel, instructions: InstructionSet) -> bytes:
+def machine_code(kernel: AnyKernel, instructions: InstructionSet) -> bytes:
     """A function that starts at the first byte, and runs at any address on a cache line."""
     with _LOCK:
         machine = _machine(instructions)
-        module = binding.parse_assembly(llvm_text(kernel))
+        text = loops.llvm_text(kernel) if isinstance(kernel, Kernel) else amx.llvm_text()
+        module = binding.parse_assembly(text)
         module.verify()
         # With its constants moved to the end of the code, the assembler leaves nothing to link.
         assembly = re.sub(r"\.section\s+\.rodata.*", ".text 1", machine.emit_assembly(module))
@@ -40,4 +45,4 @@ def _machine(instructions: InstructionSet) -> binding.TargetMachine:
     binding.initialize_native_asmprinter()
     binding.initialize_native_asmparser()
     target = binding.Target.from_triple(_TRIPLE)
-    return target.create_target_machine(_CPUS[instructions], opt=1, reloc="pic", codemodel="small")
+    return target.create_target_machine(*_CPUS[instructions], opt=1, reloc="pic", codemodel="small")

@@ -12,6 +12,7 @@ from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._native.processor import powf_address
+from replicasim._native.products import ProductKernel
 from replicasim._support.arrays import Array, Call, Shape
 
 # The same on every CPU, so that sums are taken in one order and all CPUs give the same bits.
@@ -57,6 +58,9 @@ class Kernel(NamedTuple):
 
     def scratch_shape(self, length: int) -> Shape:
         return len(self.kept), -(length // -LANES) * LANES
+
+
+AnyKernel = Kernel | ProductKernel
 
 
 class Native(Op):

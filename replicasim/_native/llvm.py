@@ -63,7 +63,7 @@ class Function:
     def loop(
         self,
         stop: str,
-        step: int,
+        step: str | int,
         body: Callable[[str, list[str]], Sequence[str] | None],
         carried: Sequence[tuple[str, str]] = (),
     ) -> list[str]:
@@ -83,6 +83,18 @@ class Function:
         again, self._block = self.let(f"icmp slt i64 {following}, {stop}"), f"after{head}"
         self._lines += [f"br i1 {again}, label %{head}, label %{self._block}", f"{self._block}:"]
         return ends
+
+    def branch(self, condition: str, *sides: Callable[[], object]) -> None:
+        """The first side if the condition holds, or else the second. Neither gives a value."""
+        name = f"branch{next(self._numbers)}"
+        self.do(f"br i1 {condition}, label %{name}side0, label %{name}side1")
+        for number, side in enumerate(sides):
+            self._block = f"{name}side{number}"
+            self.do(f"{self._block}:")
+            side()
+            self.do(f"br label %after{name}")
+        self._block = f"after{name}"
+        self.do(f"{self._block}:")
 
     def advanced(self, address: str, index: str | int, stride: str | int) -> str:
         return self.let(

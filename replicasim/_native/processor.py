@@ -10,6 +10,8 @@ from functools import cache
 from importlib import import_module
 
 _CACHE_LINE = 64
+# Linux lets a process use AMX after arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
+_ASK_FOR_TILES = 158, 0x1023, 18
 
 
 class InstructionSet(IntEnum):
@@ -18,6 +20,8 @@ class InstructionSet(IntEnum):
     NONE = 0
     AVX2 = 1
     AVX512 = 2
+    # It has matrix units for bfloat16.
+    AMX = 3
 
 
 @cache
@@ -33,7 +37,10 @@ def instruction_set() -> InstructionSet:
     except OSError:
         # A security policy may forbid generated code.
         return InstructionSet.NONE
-    return InstructionSet.AVX512 if has["AVX512_SKX"] else InstructionSet.AVX2
+    if not has["AVX512_SKX"]:
+        return InstructionSet.AVX2
+    has_tiles = has["AVX512_SPR"] and _c_library().syscall(*map(ctypes.c_long, _ASK_FOR_TILES)) == 0
+    return InstructionSet.AMX if has_tiles else InstructionSet.AVX512
 
 
 def loaded(code: Iterable[bytes]) -> list[Callable[..., object]]:

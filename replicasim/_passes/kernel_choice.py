@@ -11,7 +11,8 @@ from dataclasses import replace
 from replicasim._ir.op import Op
 from replicasim._passes.finish import finish
 from replicasim._passes.fuse_chains import fuse_chains
-from replicasim._program.program import Block, Program, Step
+from replicasim._passes.lower import suits_matrix_units
+from replicasim._program.program import Block, Program, Step, walk
 from replicasim._program.storage import View
 
 # Both in elements of a float32 pass. The second is about 0.2 ms of NumPy in each run, so a few
@@ -43,6 +44,13 @@ def with_kernels(program: Program, *, native: bool) -> Program:
         return finish(fuse_chains(part) if native else part)
 
     return replace(program, native=native).in_each_role(refinished)
+
+
+def on_matrix_units(program: Program) -> Program:
+    """For replicas that all have them. Only the parts of steps change, and their scratch."""
+    if not (program.native and any(map(suits_matrix_units, walk(program.steps)))):
+        return program
+    return with_kernels(replace(program, matrix_units=True), native=True)
 
 
 def _unfinished(block: Block) -> Iterator[Step]:

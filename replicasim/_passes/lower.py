@@ -17,7 +17,7 @@ from replicasim._native.forms import Forms
 from replicasim._program.program import Program, Step
 from replicasim._program.storage import Buffer, Lifetime, View, aligned
 from replicasim._support.arrays import Shape
-from replicasim.dtypes import dtype
+from replicasim.dtypes import bfloat16, dtype, float64
 
 
 def lower(program: Program) -> Program:
@@ -28,9 +28,16 @@ def lower(program: Program) -> Program:
     return replace(program, memory=memory)
 
 
-def _needs_copy(op: Op, view: View) -> bool:
-    own = view.spec.dtype
-    return op.kernel_dtype(own) is not own or not (op.strided or view.window.is_dense)
+def suits_matrix_units(step: Step) -> bool:
+    return (
+        step.op.multiplies
+        and all(view.spec.dtype is bfloat16 for view in step.inputs)
+        and all(view.spec.nelms and view.spec.dtype is not float64 for view in step.operands)
+    )
+
+
+def _needs_copy(op: Op, view: View, wanted: dtype) -> bool:
+    return wanted is not view.spec.dtype or not (op.strided or view.window.is_dense)
 
 
 class _Lowering:
@@ -42,6 +49,7 @@ class _Lowering:
         self.size = self._top = 0
         self._scratch: dict[tuple[int, Shape, dtype], View] = {}
         self._forms = Forms() if program.native else None
+        self._has_matrix_units = program.matrix_units
         self._plans: dict[Hashable, Plan] = {}
 
     def lowered(self, step: Step) -> Step:
@@ -49,8 +57,10 @@ class _Lowering:
         if len(step.kernels) == 1 and (native := self._native(step.kernels[0])):
             return replace(step, parts=(native,))
         as_it_is = step.parts is None and type(op).lower is Op.lower
-        if step.blocks or (as_it_is and not any(_needs_copy(op, v) for v in step.operands)):
+        copies = (_needs_copy(op, v, op.kernel_dtype(v.spec.dtype)) for v in step.operands)
+        if step.blocks or (as_it_is and not any(copies)):
             return step
+        self._keeps_inputs = self._has_matrix_units and suits_matrix_units(step)
         self._step, self.staging = step, step.staging
         self._parts: list[Step] = []
         for kernel in step.kernels:
@@ -90,10 +100,9 @@ class _Lowering:
             return None
         return Chain(step, *found).as_step((), self._plans)
 
-    def _stand_in(self, op: Op, view: View) -> View:
+    def _stand_in(self, op: Op, view: View, dtype: dtype) -> View:
         """Scratch for an operand. A transposed matrix stays so, which makes the copy quick."""
         shape, strides = view.spec.shape, view.window.strides
-        dtype = op.kernel_dtype(view.spec.dtype)
         if not (op.strided and len(shape) > 1 and strides[-2] == 1 != strides[-1]):
             return self.scratch(shape, dtype)
         swapped = self.scratch((*shape[:-2], shape[-1], shape[-2]), dtype)
@@ -106,11 +115,13 @@ class _Lowering:
         """The operands in a form that the op can take. The results are copied back at the end."""
         top, copies = self._top, {}
         for view in dict.fromkeys([*inputs, *outputs]):
-            if _needs_copy(op, view):
+            is_output, own = view in outputs, view.spec.dtype
+            wanted = own if self._keeps_inputs and not is_output else op.kernel_dtype(own)
+            if _needs_copy(op, view, wanted):
                 copies[view] = (
-                    self._stand_in(op, view)
-                    if view not in outputs
-                    else self.scratch(view.spec.shape, op.kernel_dtype(view.spec.dtype))
+                    self.scratch(view.spec.shape, wanted)
+                    if is_output
+                    else self._stand_in(op, view, wanted)
                 )
                 if view in inputs:
                     self.copy(copies[view], view)

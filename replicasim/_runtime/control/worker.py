@@ -7,7 +7,7 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-from replicasim._native.kernel import Kernel
+from replicasim._native.kernel import AnyKernel
 from replicasim._native.processor import instruction_set
 from replicasim._program.program import Program
 from replicasim._runtime.control.channel import OBJECT, OUTPUTS, OUTPUTS_AND_REPORT, RUN, Channel
@@ -73,7 +73,7 @@ class Worker:
         keys: Sequence[GroupKey],
         program: Program | bytes,
         mark_limit: int | None = None,
-        code: Mapping[Kernel, bytes] | None = None,
+        code: Mapping[AnyKernel, bytes] | None = None,
     ) -> None:
         # Communicators come first: if this rank then fails, no other is left waiting for it.
         groups = self._groups[handle] = self._open_groups(replicas, keys)

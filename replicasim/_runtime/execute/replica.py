@@ -13,8 +13,9 @@ from numpy.typing import DTypeLike
 from replicasim._ir.grouping import Grouping
 from replicasim._ir.op import Activity
 from replicasim._ir.replica import Group
-from replicasim._native.kernel import Kernel
+from replicasim._native.kernel import AnyKernel, Kernel
 from replicasim._native.processor import loaded
+from replicasim._native.products import Multiplier, ProductKernel
 from replicasim._program.program import (
     Block,
     Branch,
@@ -63,7 +64,7 @@ class BoundReplica:
         index: int,
         groups: Mapping[GroupKey, Group],
         mark_limit: int | None = None,
-        code: Mapping[Kernel, bytes] | None = None,
+        code: Mapping[AnyKernel, bytes] | None = None,
     ) -> None:
         """With a `mark_limit`, its runs are timed. `code` is that of its native kernels."""
         self.program = own = next(part for part in program.by_role() if index in part.members)
@@ -176,6 +177,9 @@ class BoundReplica:
 
     def native(self, kernel: Kernel) -> Callable[..., object]:
         return self._functions[kernel]
+
+    def multiplier(self) -> Multiplier:
+        return Multiplier(self, self._functions[ProductKernel()])
 
     def group(self, grouping: Grouping) -> Group:
         return self._groups[grouping,]

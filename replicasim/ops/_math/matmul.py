@@ -14,7 +14,7 @@ from replicasim._ir.routes import Route
 from replicasim._ir.spec import TensorSpec, as_dtype
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.terms import PRODUCT, Numbers, Term
-from replicasim._kernels.rows import bind_product
+from replicasim._kernels.rows import multiplier
 from replicasim._support.arrays import Array, Call, Shape
 from replicasim._tiles import Target, TileMapping, blocks
 from replicasim.errors import ProgramError
@@ -34,7 +34,7 @@ def matmul_shape(lhs: Shape, rhs: Shape) -> Shape:
 
 class Matmul(Op):
     dtype: dtypes.dtype
-    strided = float_only = True
+    strided = float_only = multiplies = True
 
     def infer(self, lhs: TensorSpec, rhs: TensorSpec) -> TensorSpec:
         if lhs.dtype._is_float8 or rhs.dtype._is_float8:
@@ -61,7 +61,7 @@ class Matmul(Op):
                 lhs = dense.reshape(folded)
             rhs = rhs.reshape(rhs.shape[-2:], copy=False)
             out = out.reshape(folded[:1] + rhs.shape[1:], copy=False)
-        yield bind_product(out, lhs, rhs)
+        yield from multiplier(replica, lhs)(out, lhs, rhs)
 
     def _product(self, out: TensorSpec, lhs: TensorSpec, rhs: TensorSpec) -> Product:
         inner, columns = lhs.shape[-1], rhs.shape[-1] if rhs.rank > 1 else 1

@@ -21,6 +21,7 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.terms import PRODUCT, Numbers, Term
+from replicasim._kernels.rows import multiplier
 from replicasim._support.arrays import Array, Call
 from replicasim.errors import ProgramError
 from replicasim.ops._math.elementwise import require_one_dtype
@@ -38,20 +39,22 @@ class Unfolding(NamedTuple):
     matrices: Array
     # For each kernel position, its part of the matrices and the data that belongs there.
     pairs: list[tuple[Array, Array]]
+    # The parts of the matrices that stand for padding. Those in `pairs` may overlap them.
+    gaps: list[Array]
 
     def unfold(self) -> Iterator[Call]:
-        if sum(part.size for part, _ in self.pairs) < self.matrices.size:
-            yield partial(self.matrices.fill, 0)
         yield from (bind_copy(part, data) for part, data in self.pairs)
+        yield from (partial(gap.fill, 0) for gap in self.gaps)
 
     def fold(self) -> Iterator[Call]:
         """Add the windows onto the data."""
-        return (partial(np.add, data, part, out=data) for part, data in self.pairs)
+        yield from (partial(gap.fill, 0) for gap in self.gaps)
+        yield from (partial(np.add, data, part, out=data) for part, data in self.pairs)
 
 
 class Convolution(Op):
     geometry: Geometry
-    float_only = True
+    float_only = multiplies = True
 
     def check(self, *inputs: Any, **_: Any) -> None:
         require_one_dtype(*inputs)
@@ -70,16 +73,37 @@ class Convolution(Op):
         run = _samples_at_once(batch, math.prod(sample))
         scratch = replica.scratch((run, *sample), data.dtype)
         taps = [tuple(zip(*tap, strict=True)) for tap in product(*(a.taps() for a in axes))]
+        if is_flat := self._only_shifts():
+            data = data.reshape(batch, channels, math.prod(data.shape[2:]))
+            taps = [(tap, *(_through(cut, counts) for cut in cuts)) for tap, *cuts in taps]
         rows = channels // self.geometry.groups * math.prod(kernel)
         for start in range(0, batch, run):
             samples = slice(start, start + run)
             windows = scratch[: batch - start]
+            parts = windows.reshape(*windows.shape[: -len(axes)], math.prod(counts))
             pairs = [
-                (windows[..., *tap, *reached], data[samples, :, *elements])
+                ((parts if is_flat else windows)[..., *tap, *reached], data[samples, :, *elements])
                 for tap, reached, elements in taps
             ]
             matrices = windows.reshape(len(windows), self.geometry.groups, rows, math.prod(counts))
-            yield Unfolding(samples, matrices, pairs)
+            yield Unfolding(samples, matrices, pairs, list(self._gaps(windows)))
+
+    def _only_shifts(self) -> bool:
+        """Whether each kernel position meets a channel's elements in one run, apart from padding.
+
+        NumPy takes a long run several times faster than the same elements in short rows.
+        """
+        first, *others = self.geometry.axes
+        return first.stride == 1 and all(a.stride == 1 and a.outputs == a.extent for a in others)
+
+    def _gaps(self, windows: Array) -> Iterator[Array]:
+        rank = len(self.geometry.axes)
+        for number, axis in enumerate(self.geometry.axes):
+            reached = {tap: cut for tap, cut, _ in axis.taps()}
+            by_tap = np.moveaxis(windows, (2 + number, 2 + rank + number), (0, 1))
+            for tap, own in enumerate(by_tap):
+                cut = reached.get(tap, slice(0, 0))
+                yield from (gap for gap in (own[: cut.start], own[cut.stop :]) if gap.size)
 
     def unfolded_cost(self, data: TensorSpec, responses: TensorSpec) -> Cost:
         """A copy for each kernel position, and a product for each sample and group."""
@@ -87,10 +111,12 @@ class Convolution(Op):
         taps, windows = math.prod(a.kernel for a in axes), math.prod(a.outputs for a in axes)
         size, itemsize = batch * channels * taps * windows, data.dtype.as_numpy().itemsize
         calls = 2 * taps * math.ceil(size / _UNFOLDED_ELEMENTS)
-        copies = Cost(calls, 3 * size * itemsize, rows=size / max(1, axes[-1].outputs))
+        row = windows if self._only_shifts() else axes[-1].outputs
+        copies = Cost(calls, 3 * size * itemsize, rows=size / max(1, row))
         sample = channels * taps * windows
         copies.scratch = _samples_at_once(batch, sample) * sample * itemsize
         filters, inner = responses.shape[1] // groups, channels // groups * taps
+        itemsize = min(itemsize, responses.dtype.as_numpy().itemsize)
         return copies + cost.products(batch * groups, filters, inner, windows, itemsize)
 
     def unfolded_work(self, data: TensorSpec, responses: TensorSpec) -> LogicalWork:
@@ -113,9 +139,10 @@ class Conv(Convolution):
 
     def bind(self, replica: Replica, out: Array, x: Array, weight: Array) -> Iterable[Call]:
         filters, responses = self.grouped(weight, 0), self.grouped(out, 1)
+        multiply = multiplier(replica, x)
         for run in self.unfoldings(replica, x):
             yield from run.unfold()
-            yield partial(np.matmul, filters, run.matrices, out=responses[run.samples])
+            yield from multiply(responses[run.samples], filters, run.matrices)
 
     def cost(self, out: TensorSpec, x: TensorSpec, weight: TensorSpec) -> Cost:
         return self.unfolded_cost(x, out)
@@ -137,9 +164,10 @@ class ConvTranspose(Convolution):
 
     def bind(self, replica: Replica, out: Array, x: Array, weight: Array) -> Iterable[Call]:
         filters, responses = self.grouped(weight, 0), self.grouped(x, 1)
+        multiply = multiplier(replica, x)
         yield partial(out.fill, 0)
         for run in self.unfoldings(replica, out):
-            yield partial(np.matmul, filters.mT, responses[run.samples], out=run.matrices)
+            yield from multiply(run.matrices, filters.mT, responses[run.samples])
             yield from run.fold()
 
     def cost(self, out: TensorSpec, x: TensorSpec, weight: TensorSpec) -> Cost:
@@ -163,11 +191,14 @@ class ConvWeightGrad(Convolution):
 
     def bind(self, replica: Replica, out: Array, x: Array, responses: Array) -> Iterable[Call]:
         filters, responses = self.grouped(out, 0), self.grouped(responses, 1)
-        term = replica.scratch(filters.shape, out.dtype)
+        term, multiply = replica.scratch(filters.shape, out.dtype), multiplier(replica, x)
         yield partial(out.fill, 0)
         for run in self.unfoldings(replica, x):
             yield from run.unfold()
-            yield partial(_add_products, filters, responses[run.samples], run.matrices.mT, term)
+            # One product a sample, since all at once would hold a copy of the weight for each.
+            for left, right in zip(responses[run.samples], run.matrices.mT, strict=True):
+                yield from multiply(term, left, right)
+                yield partial(np.add, filters, term, filters)
 
     def cost(self, out: TensorSpec, x: TensorSpec, responses: TensorSpec) -> Cost:
         return self.unfolded_cost(x, responses) + Cost(scratch=out.nbytes)
@@ -186,10 +217,12 @@ def _samples_at_once(batch: int, elements: int) -> int:
     return max(1, min(batch, _UNFOLDED_ELEMENTS // max(1, elements)))
 
 
-def _add_products(total: Array, lefts: Array, rights: Array, term: Array) -> None:
-    # One product a sample, since all of them at once would hold a copy of the weight for each.
-    for left, right in zip(lefts, rights, strict=True):
-        total += np.matmul(left, right, out=term)
+def _through(cuts: Sequence[slice], shape: Sequence[int]) -> tuple[slice]:
+    """In a flattened array, from the first element that these slices take to the last."""
+    first = last = 0
+    for cut, extent in zip(cuts, shape, strict=True):
+        first, last = first * extent + cut.start, last * extent + cut.stop - 1
+    return (slice(first, last + 1),)
 
 
 def plan(
