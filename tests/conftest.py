@@ -44,6 +44,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ.setdefault("REPLICASIM_CACHE", str(config.rootpath / ".pytest_cache" / "kernels"))
     # The entry point is missing where the package is only on the path.
     if not config.pluginmanager.is_registered(pytest_plugin):
         pytest_plugin.pytest_load_initial_conftests(config)

@@ -38,7 +38,9 @@ class Chain:
     def join(self, step: Step, form: Form, buffers: list[Buffer]) -> bool:
         """Add the step, if that is right and saves a pass."""
         shared = [buffer for buffer in buffers if buffer in self._numbers]
-        if not any(b.spec.nelms > 1 or self._numbers[b] in self._written for b in shared):
+        saves = any(b.spec.nelms > 1 or self._numbers[b] in self._written for b in shared)
+        # A step on scalars, such as an optimiser's count, would otherwise cut the chain in two.
+        if not (saves or form.size == 1 < self.size):
             return False
         if len(self.steps) == _MOST_MEMBERS or len(self._read) >= _MOST_READ:
             return False

@@ -73,7 +73,7 @@ def _fused(totals: Totals, line_of: Callable[[Source], str]) -> Iterator[str]:
             names = ", ".join(op if n == 1 else f"{op} x {n}" for op, n in counts.items())
             rows.append((times[0], times[1], f"{line_of(source)}: {names}"))
             times = ["", ""]
-    yield from ("", *table(rows, ">><"))
+    yield from ("", *map(str.rstrip, table(rows, ">><")))
 
 
 def _by_role(totals: Totals) -> list[str]:
