@@ -12,6 +12,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from replicasim._native.processor import InstructionSet, instruction_set
 from replicasim._runtime.launch import environment, launcher, pytest_plugin
 
 # These run only when `-m` names them, as in `pytest -m hub`.
@@ -59,6 +60,8 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         markers = {marker.name for marker in item.iter_markers()}
         if any(name not in config.getoption("markexpr") for name in markers & ON_REQUEST):
+            return False
+        if "amx" in markers and instruction_set() < InstructionSet.AMX:
             return False
         if config.getoption("--with-mpi"):
             return markers & {"mpi", "any_launch"}

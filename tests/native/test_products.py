@@ -12,7 +12,7 @@ import pytest
 import replicasim as rs
 from replicasim import ops
 from replicasim._native.cache import code_for
-from replicasim._native.processor import InstructionSet, instruction_set, loaded
+from replicasim._native.processor import InstructionSet, loaded
 from replicasim._native.products import Multiplier, ProductKernel
 from replicasim._passes.kernel_choice import on_matrix_units
 from tests.harness import evaluate, store
@@ -28,11 +28,7 @@ def integers(seed, *shapes):
 
 
 def multiply(out, a, b):
-    """On the matrix units. Without them, NumPy stands in, and only the compiler is tried."""
     code = code_for([ProductKernel()], InstructionSet.AMX)
-    assert code[ProductKernel()]
-    if instruction_set() < InstructionSet.AMX:
-        return np.matmul(a.astype(np.float32), b.astype(np.float32), out)
     replica = SimpleNamespace(scratch=lambda shape, dtype: np.full(shape, 255).astype(dtype))
     for call in Multiplier(replica, *loaded(code.values()))(out, a, b):
         call()
@@ -48,6 +44,7 @@ def laid_out(x, rng):
     return x.mT.copy().mT if choice < 4 and x.ndim > 1 else x
 
 
+@pytest.mark.amx
 @pytest.mark.parametrize("seed", range(60))
 def test_any_shapes_and_strides(seed):
     rng = Random(seed)
@@ -78,6 +75,7 @@ def before_a_wall(x):
     return copy
 
 
+@pytest.mark.amx
 @pytest.mark.parametrize("flip", [np.asarray, np.transpose])
 def test_nothing_past_an_edge_is_touched(flip):
     a, b = (flip(before_a_wall(x)) for x in integers(0, (35, 35), (35, 35)))
