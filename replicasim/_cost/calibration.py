@@ -16,6 +16,8 @@ from replicasim._cost import probes
 from replicasim._cost.machine import DEFAULT, Link, Machine
 from replicasim._cost.timing import timing
 from replicasim._cost.work import Workload, workload
+from replicasim._ir.ir import Ir
+from replicasim._passes.kernel_choice import on_matrix_units
 from replicasim._passes.pipeline import compile_ir
 from replicasim._program.options import Options
 from replicasim._support.arrays import Array
@@ -28,6 +30,8 @@ _SAMPLE_SECONDS = 0.005
 _MOST_SECONDS = 35
 # How hard the fit pulls a price towards its default, which decides those that no probe shows.
 _PULL = 0.02
+# Where the fit starts for a core that has matrix units.
+_MATRIX_FLOPS = 1e12
 
 
 @dataclass
@@ -52,6 +56,8 @@ def calibrate(replicas: int, progress: Callable[[float], object]) -> Calibration
     local, cores = probes.first_node(replicas)
     node = replace(DEFAULT.node, replicas=local, cores=cores)
     start = replace(DEFAULT, node=node, measured_replicas=replicas)
+    if probes.has_matrix_units():
+        start = replace(start, core=replace(start.core, bfloat16_flops_per_second=_MATRIX_FLOPS))
     measurements = measure(_plan(replicas, local, cores), progress)
     machine = fit(start, measurements)
     noise = statistics.median(abs(s / m.seconds - 1) for m in measurements for s in m.samples)
@@ -85,9 +91,9 @@ def measure(
     runs: list[tuple[Measurement, Callable[[], object]]] = []
     with ExitStack() as stack:
         for probe, replicas in plan:
-            ir, options = probe.ir(replicas), Options(merge=False, native_kernels=probe.is_native)
-            load = workload(compile_ir(ir, options).executable)
-            session = Session(ir, weights_to_host_on_exit=False, options=options)
+            ir = probe.ir(replicas)
+            load = _workload(ir, probe.options)
+            session = Session(ir, weights_to_host_on_exit=False, options=probe.options)
             runs.append((Measurement(probe.name, load), _runner(stack.enter_context(session))))
             progress(len(runs) / len(plan) / (_ROUNDS + 1))
         for done in range(1, _ROUNDS + 1):
@@ -100,6 +106,11 @@ def measure(
                 break
     progress(1)
     return [measurement for measurement, _ in runs]
+
+
+def _workload(ir: Ir, options: Options) -> Workload:
+    program = compile_ir(ir, options).executable
+    return workload(on_matrix_units(program) if probes.has_matrix_units() else program)
 
 
 def typical(samples: Sequence[float]) -> float:

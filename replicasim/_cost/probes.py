@@ -20,7 +20,8 @@ from replicasim._ir.spec import TensorSpec
 from replicasim._ir.streams import d2h_stream, h2d_stream
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import variable
-from replicasim._native.processor import instruction_set
+from replicasim._native.processor import InstructionSet, instruction_set
+from replicasim._program.options import Options
 from replicasim._support.arrays import Array, Call
 from replicasim.ops import collectives
 from replicasim.session import Session
@@ -32,7 +33,7 @@ class Probe(NamedTuple):
     name: str
     # Adds the ops to the main graph.
     build: Callable[[], object]
-    is_native: bool = False
+    options: Options = Options(merge=False, native_kernels=False)
 
     def ir(self, replicas: int) -> Ir:
         ir = Ir(replication=replicas)
@@ -161,8 +162,8 @@ def compute_probes() -> Iterator[Probe]:
     ):
         yield _probe("matmul", count, ops.matmul, (rows, inner), (inner, columns))
     if instruction_set():
-        for probe in _native_probes():
-            yield Probe(f"native {probe.name}", probe.build, is_native=True)
+        native = Options(merge=False, native_kernels=True)
+        yield from (Probe(f"native {name}", build, native) for name, build, _ in _native_probes())
 
 
 def _native_probes() -> Iterator[Probe]:
@@ -174,6 +175,18 @@ def _native_probes() -> Iterator[Probe]:
     yield _probe("float16", 30, _through_half, (2**16,))
     for mebibytes in (6, 48):
         yield Probe(f"sweep {mebibytes} MiB", partial(_sweep, mebibytes))
+    for side in (192, 640) if has_matrix_units() else ():
+        yield Probe(f"bfloat16 matmul {side}", partial(_bfloat16_products, side))
+
+
+def has_matrix_units() -> bool:
+    return instruction_set() >= InstructionSet.AMX
+
+
+def _bfloat16_products(side: int) -> None:
+    a, b = (variable(np.full((side, side), 0.5), dtypes.bfloat16) for _ in range(2))
+    for _ in range(4):
+        add_node(Keep(), {"t": a @ b})
 
 
 def _transfers(streams: int, elements: int) -> None:

@@ -46,7 +46,8 @@ class Multiplier:
         if not _has_rows(result := out):
             result = self._scratch("out", out.shape, out.dtype)
             after.append(bind_copy(out, result))
-        factors, layouts = [], []
+        factors: list[Array] = []
+        layouts: list[int] = []
         for role, x in enumerate((a, b.mT)):
             if not (_has_rows(x) or _has_rows(x.mT)):
                 before.append(bind_copy(dense := self._scratch(role, x.shape, x.dtype), x))

@@ -6,13 +6,14 @@ from msgspec.structs import replace
 
 import replicasim as rs
 from replicasim import ops
-from replicasim._cost import calibration
+from replicasim._cost import calibration, probes
 from replicasim._cost.calibration import Measurement, fit
 from replicasim._cost.machine import DEFAULT
 from replicasim._cost.probes import Keep
 from replicasim._cost.timing import timing
 from replicasim._cost.work import workload
 from replicasim._ir.node import add_node
+from replicasim._native.processor import InstructionSet
 from replicasim._passes.pipeline import compile_ir
 from tests.cost.test_machine import MACHINE
 
@@ -40,7 +41,7 @@ def published(kind):
         with ir.main_graph:
             x = ops.init((nbytes // 4 // (8 if kind == "all_gather" else 1),), rs.float32)
             ops.repeat(ir.create_graph(call, x), CALLS, x)
-        load = workload(compile_ir(ir, calibration._OPTIONS).program)
+        load = workload(compile_ir(ir, rs.Options(merge=False)).program)
         yield Measurement(f"{kind} {nbytes}", load, [CALLS * microseconds * 1e-6])
 
 
@@ -53,15 +54,18 @@ def test_a_fit_to_real_times_predicts_a_collective_that_it_has_not_seen():
     assert 0.5 < machine.inside_node.bytes_per_second / NVLINK_BYTES_PER_SECOND < 1
 
 
-def test_the_probes_tell_every_price_apart_despite_bursts_of_noise():
+def test_the_probes_tell_every_price_apart_despite_bursts_of_noise(monkeypatch):
     """The model makes these times, so this tests the choice of probes, and not the model."""
-    measurements = []
+    monkeypatch.setattr(probes, "instruction_set", lambda: InstructionSet.AMX)
+    core = replace(MACHINE.core, operations_per_second=2.5e10, bfloat16_flops_per_second=6e11)
+    machine, measurements = replace(MACHINE, core=core), []
     for probe, replicas in calibration._plan(8, local=4, cores=2):
-        load = workload(compile_ir(probe.ir(replicas), calibration._OPTIONS).program)
-        seconds = timing(load, MACHINE).total
+        load = calibration._workload(probe.ir(replicas), probe.options)
+        seconds = timing(load, machine).total
         measurements.append(Measurement(probe.name, load, [seconds, 30 * seconds, seconds]))
     start = replace(DEFAULT, node=replace(DEFAULT.node, replicas=4, cores=2))
+    start = replace(start, core=replace(start.core, bfloat16_flops_per_second=1e12))
     found = to_builtins(fit(start, measurements))
-    for section, prices in to_builtins(MACHINE).items():
+    for section, prices in to_builtins(machine).items():
         if isinstance(prices, dict):
             assert found[section] == pytest.approx(prices, rel=0.1), section
