@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from replicasim._passes import lower
+from replicasim.ops.collectives import _reduce
 
 
 @contextmanager
@@ -36,3 +37,8 @@ def counted_calls():
 def message_limit(limit):
     """A context in which new sessions cut their messages into pieces of at most `limit` bytes."""
     return patch.object(lower, "MESSAGE_LIMIT", limit)
+
+
+def largest_result(limit):
+    """A context in which new sessions ask MPI for no reduced result of more than `limit` bytes."""
+    return patch.object(_reduce, "LARGEST_RESULT", limit)

@@ -7,7 +7,7 @@ from replicasim._ir.cost import Cost
 from replicasim._ir.grouping import Grouping
 from replicasim._ir.lowering import Lowering, Operand
 from replicasim._ir.op import Activity, Op
-from replicasim._ir.replica import Mpi, Replica, pieces
+from replicasim._ir.replica import MESSAGE_LIMIT, Mpi, Replica, pieces
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.traffic import Pattern
 from replicasim._support.arrays import Array, Call, same_memory
@@ -48,12 +48,14 @@ class Message(Op):
     def mpi_call(self, *buffers: TensorSpec) -> MpiCall:
         return MpiCall(self.function, max(spec.nbytes for spec in buffers), self.pattern)
 
-    def send(self, lowering: Lowering, received: Operand, sent: Operand) -> None:
-        """Add this call for two buffers of one width, cut by columns to fit the message limit."""
+    def send(
+        self, lowering: Lowering, received: Operand, sent: Operand, limit: int = MESSAGE_LIMIT
+    ) -> None:
+        """Add this call for two buffers of one width, cut by columns to fit the limits in bytes."""
         if self.grouping.size == 1:
             lowering.copy(received, sent)
             return
         rows, width = max(received.spec.shape, sent.spec.shape)
         column = rows * sent.spec.dtype.as_numpy().itemsize
-        for piece in pieces(width, column, lowering.message_limit):
+        for piece in pieces(width, column, min(limit, lowering.message_limit)):
             lowering.run(self, [received[:, piece]], [sent[:, piece]])

@@ -16,7 +16,7 @@ from replicasim.ops.collectives import (
     replicated_slice,
 )
 from replicasim.ops.collectives.collectives import to_collective_op
-from tests.counting import message_limit
+from tests.counting import largest_result, message_limit
 from tests.harness import evaluate
 from tests.reference import reduced, scattered
 
@@ -173,6 +173,13 @@ def test_messages_in_pieces(limit, reproducible, options):
         )
     for found, x in zip(gathered, arrays, strict=True):
         assert_same(found, [x.reshape(-1)] * 4)
+
+
+@any_launch
+def test_reductions_with_large_results():
+    dtypes = ("float32", "float16", "int8", "uint32", "bool")
+    with largest_result(8):
+        check_reductions([samples(dtype, (4, 50), 50) for dtype in dtypes], {})
 
 
 @any_launch

@@ -58,6 +58,23 @@ def test_no_message_passes_the_limit(limit, expected):
     assert calls == [("Allreduce", size) for size in expected]
 
 
+@pytest.mark.parametrize(
+    "collective, mib, expected",
+    [
+        (replicated_all_reduce, 30, [("Allreduce", 30)]),
+        (replicated_all_reduce, 64, [("Allreduce", 30), ("Allreduce", 30), ("Allreduce", 4)]),
+        (replicated_reduce_scatter, 60, [("Reduce_scatter_block", 60)]),
+        (replicated_reduce_scatter, 64, [("Alltoall", 64)]),
+    ],
+)
+def test_mpi_reduces_to_no_result_of_32_mib(collective, mib, expected):
+    ir = rs.Ir(2)
+    with ir.main_graph:
+        collective(rs.ops.host_load(rs.h2d_stream((mib, 2**18), rs.float32)))
+    steps = compile_ir(ir, rs.Options()).program.run
+    assert [(c.name, c.nbytes / 2**20) for step in steps for c in step.mpi_calls] == expected
+
+
 def predicted(program, block):
     for step in block:
         yield from ((call.name, call.nbytes) for call in step.mpi_calls)

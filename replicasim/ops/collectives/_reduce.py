@@ -31,6 +31,9 @@ from replicasim.ops.collectives._reduction import (
 )
 
 LINEAR = (Reduction.ADD, Reduction.MEAN)
+# For each reduction, MPICH allocates a buffer as large as the result. From 32 MiB on, glibc maps
+# such a block afresh each time, and its page faults take as long as the reduction, or far longer.
+LARGEST_RESULT = 30 * 2**20
 
 
 class Reducing(Collective):
@@ -70,7 +73,8 @@ class Reducing(Collective):
 
     def _scatter(self, lowering: Lowering, wire: Wire, out: Operand, rows: Operand) -> None:
         """Reduce each member's row of encoded values onto that member."""
-        if wire.ordered and self.grouping.size > 1:
+        # Pieces of the rows would have to be packed, which costs as much as the page faults.
+        if (wire.ordered or out.spec.nbytes > LARGEST_RESULT) and self.grouping.size > 1:
             arrived = lowering.scratch(rows.spec.shape, rows.spec.dtype)
             Message("Alltoall", Pattern.ALL_TO_ALL, self.grouping).send(lowering, arrived, rows)
             lowering.run(Combine(wire), [out], [arrived])
@@ -114,7 +118,8 @@ class AllReduce(Reducing):
             Message("Allgather", Pattern.ALL_GATHER, self.grouping).send(lowering, rows, part)
             lowering.copy(received, rows.reshape((1, size * length))[:, : sent.spec.nelms])
         else:
-            self.message("Allreduce", self.pattern, wire).send(lowering, received, sent)
+            message = self.message("Allreduce", self.pattern, wire)
+            message.send(lowering, received, sent, LARGEST_RESULT)
         unfinished = [values for member, values in members if member.divides]
         for values in [received] if len(unfinished) == len(members) else unfinished:
             self.decode(lowering, wire, values)
