@@ -61,7 +61,7 @@ def pytest_collection_modifyitems(config, items):
         markers = {marker.name for marker in item.iter_markers()}
         if any(name not in config.getoption("markexpr") for name in markers & ON_REQUEST):
             return False
-        if "amx" in markers and instruction_set() < InstructionSet.AMX:
+        if any(instruction_set() < InstructionSet[m.args[0]] for m in item.iter_markers("needs")):
             return False
         if config.getoption("--with-mpi"):
             return markers & {"mpi", "any_launch"}

@@ -17,7 +17,7 @@ from replicasim._cost.machine import DEFAULT, Link, Machine
 from replicasim._cost.timing import timing
 from replicasim._cost.work import Workload, workload
 from replicasim._ir.ir import Ir
-from replicasim._passes.kernel_choice import on_matrix_units
+from replicasim._passes.kernel_choice import with_bfloat16_products
 from replicasim._passes.pipeline import compile_ir
 from replicasim._program.options import Options
 from replicasim._support.arrays import Array
@@ -30,8 +30,8 @@ _SAMPLE_SECONDS = 0.005
 _MOST_SECONDS = 35
 # How hard the fit pulls a price towards its default, which decides those that no probe shows.
 _PULL = 0.02
-# Where the fit starts for a core that has matrix units.
-_MATRIX_FLOPS = 1e12
+# Where the fit starts for a core that multiplies bfloat16: between AVX-512's rate and AMX's.
+_BFLOAT16_FLOPS = 4e11
 
 
 @dataclass
@@ -56,8 +56,8 @@ def calibrate(replicas: int, progress: Callable[[float], object]) -> Calibration
     local, cores = probes.first_node(replicas)
     node = replace(DEFAULT.node, replicas=local, cores=cores)
     start = replace(DEFAULT, node=node, measured_replicas=replicas)
-    if probes.has_matrix_units():
-        start = replace(start, core=replace(start.core, bfloat16_flops_per_second=_MATRIX_FLOPS))
+    if probes.multiplies_bfloat16():
+        start = replace(start, core=replace(start.core, bfloat16_flops_per_second=_BFLOAT16_FLOPS))
     measurements = measure(_plan(replicas, local, cores), progress)
     machine = fit(start, measurements)
     noise = statistics.median(abs(s / m.seconds - 1) for m in measurements for s in m.samples)
@@ -110,7 +110,7 @@ def measure(
 
 def _workload(ir: Ir, options: Options) -> Workload:
     program = compile_ir(ir, options).executable
-    return workload(on_matrix_units(program) if probes.has_matrix_units() else program)
+    return workload(with_bfloat16_products(program) if probes.multiplies_bfloat16() else program)
 
 
 def typical(samples: Sequence[float]) -> float:

@@ -48,7 +48,7 @@ class Core(Section, frozen=True):
     time_slice_seconds: Amount
     # A file may leave out the last two. An operation is a native kernel's, on one element.
     operations_per_second: Rate = 4e10
-    # It is 0 for a core without matrix units.
+    # It is 0 for a core that cannot multiply bfloat16 matrices as they are.
     bfloat16_flops_per_second: Amount = 0
 
 

@@ -175,12 +175,12 @@ def _native_probes() -> Iterator[Probe]:
     yield _probe("float16", 30, _through_half, (2**16,))
     for mebibytes in (6, 48):
         yield Probe(f"sweep {mebibytes} MiB", partial(_sweep, mebibytes))
-    for side in (192, 640) if has_matrix_units() else ():
+    for side in (192, 640) if multiplies_bfloat16() else ():
         yield Probe(f"bfloat16 matmul {side}", partial(_bfloat16_products, side))
 
 
-def has_matrix_units() -> bool:
-    return instruction_set() >= InstructionSet.AMX
+def multiplies_bfloat16() -> bool:
+    return instruction_set() >= InstructionSet.AVX512_BF16
 
 
 def _bfloat16_products(side: int) -> None:

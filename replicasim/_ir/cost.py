@@ -10,7 +10,7 @@ from replicasim._ir.spec import TensorSpec
 # NumPy takes about this many plain calls' time to set up a broadcast, or a reduction.
 BROADCAST_CALLS = 2
 REDUCTION_CALLS = 2.5
-# Matrix units take the factors in square blocks of this side.
+# The bfloat16 product kernel takes the factors in square blocks of this side.
 PRODUCT_BLOCK = 32
 # So much of the right factor is packed at once, to stay in the second level of cache.
 _PANEL_BYTES = 2**20
@@ -39,7 +39,7 @@ class Cost:
     scratch: float = 0
     # Operations on one element each in native kernels. A slower one counts as several.
     operations: float = 0
-    # Of products of bfloat16 matrices on matrix units.
+    # Of products of bfloat16 matrices, on a CPU with instructions for them.
     bfloat16_flops: float = 0
 
     def __add__(self, other: Cost) -> Cost:
@@ -136,7 +136,7 @@ def products(count: int, rows: int, inner: int, columns: int, itemsize: int) -> 
 
 
 def product_panel(inner: int, columns: int) -> tuple[int, int]:
-    """The columns that a product on matrix units packs at once, and the bytes that it needs."""
+    """The columns that a bfloat16 product packs at once, and the bytes that it needs."""
     line = 2 * _in_blocks(inner)
     panel = _in_blocks(min(columns, max(1, _PANEL_BYTES // line)))
     return panel, (panel + PRODUCT_BLOCK) * line

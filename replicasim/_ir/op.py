@@ -83,7 +83,7 @@ class Op:
     decides: ClassVar[bool] = False
     # Its formula may be given integers after its first input, such as a step count, as floats.
     takes_counters: ClassVar[bool] = False
-    # Where there are matrix units, its kernel takes inputs that are all bfloat16 as they are.
+    # Where the CPUs multiply bfloat16, its kernel takes inputs that are all bfloat16 as they are.
     multiplies: ClassVar[bool] = False
     activity: ClassVar[Activity] = Activity.COMPUTE
 

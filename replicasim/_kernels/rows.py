@@ -31,7 +31,7 @@ def bind_product(out: Array, a: Array, b: Array) -> Call:
 
 
 def multiplier(replica: Replica, factor: Array) -> Callable[[Array, Array, Array], list[Call]]:
-    """What binds a step's products. Its factors have 16 bits only where there are matrix units."""
+    """What binds a step's products. Its factors have 16 bits only if the CPUs multiply those."""
     return replica.multiplier() if factor.itemsize == 2 else lambda *xs: [bind_product(*xs)]
 
 

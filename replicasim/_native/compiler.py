@@ -6,7 +6,7 @@ from functools import cache
 
 from llvmlite import binding
 
-from replicasim._native import amx, loops
+from replicasim._native import loops, product_loops
 from replicasim._native.kernel import AnyKernel, Kernel
 from replicasim._native.processor import InstructionSet
 
@@ -14,6 +14,7 @@ _TRIPLE = "x86_64-unknown-linux-gnu"
 _CPUS = {
     InstructionSet.AVX2: ("x86-64-v3", ""),
     InstructionSet.AVX512: ("x86-64-v4", ""),
+    InstructionSet.AVX512_BF16: ("x86-64-v4", "+avx512bf16"),
     InstructionSet.AMX: ("x86-64-v4", "+amx-tile,+amx-bf16"),
 }
 _LOCK = threading.Lock()
@@ -23,7 +24,11 @@ def machine_code(kernel: AnyKernel, instructions: InstructionSet) -> bytes:
     """A function that starts at the first byte, and runs at any address on a cache line."""
     with _LOCK:
         machine = _machine(instructions)
-        text = loops.llvm_text(kernel) if isinstance(kernel, Kernel) else amx.llvm_text()
+        text = (
+            loops.llvm_text(kernel)
+            if isinstance(kernel, Kernel)
+            else product_loops.llvm_text(instructions)
+        )
         module = binding.parse_assembly(text)
         module.verify()
         # With its constants moved to the end of the code, the assembler leaves nothing to link.

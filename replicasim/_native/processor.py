@@ -20,8 +20,9 @@ class InstructionSet(IntEnum):
     NONE = 0
     AVX2 = 1
     AVX512 = 2
-    # It has matrix units for bfloat16.
-    AMX = 3
+    # These two have instructions for products of bfloat16 matrices.
+    AVX512_BF16 = 3
+    AMX = 4
 
 
 @cache
@@ -39,8 +40,10 @@ def instruction_set() -> InstructionSet:
         return InstructionSet.NONE
     if not has["AVX512_SKX"]:
         return InstructionSet.AVX2
+    if not has["AVX512BF16"]:
+        return InstructionSet.AVX512
     has_tiles = has["AVX512_SPR"] and _c_library().syscall(*map(ctypes.c_long, _ASK_FOR_TILES)) == 0
-    return InstructionSet.AMX if has_tiles else InstructionSet.AVX512
+    return InstructionSet.AMX if has_tiles else InstructionSet.AVX512_BF16
 
 
 def loaded(code: Iterable[bytes]) -> list[Callable[..., object]]:

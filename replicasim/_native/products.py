@@ -1,4 +1,4 @@
-"""Products of bfloat16 matrices on a CPU's matrix units, which add in float32."""
+"""Products of bfloat16 matrices with a CPU's instructions for them, which add in float32."""
 
 import ctypes
 from collections.abc import Callable
@@ -12,8 +12,8 @@ from replicasim._ir.op import bind_copy
 from replicasim._ir.replica import Replica
 from replicasim._support.arrays import Array, Call, Shape
 
-# The tiles' configuration, then one block of the result.
-HEADER_BYTES = 64 + 4 * PRODUCT_BLOCK**2
+# For one block of the result.
+HEADER_BYTES = 4 * PRODUCT_BLOCK**2
 
 
 class ProductKernel(NamedTuple):

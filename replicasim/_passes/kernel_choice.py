@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from replicasim._ir.op import Op
+from replicasim._native.kernel import AnyKernel, Native
+from replicasim._native.products import ProductKernel
 from replicasim._passes.finish import finish
 from replicasim._passes.fuse_chains import fuse_chains
-from replicasim._passes.lower import suits_matrix_units
+from replicasim._passes.lower import is_bfloat16_product
 from replicasim._program.program import Block, Program, Step, walk
 from replicasim._program.storage import View
 
@@ -46,11 +48,18 @@ def with_kernels(program: Program, *, native: bool) -> Program:
     return replace(program, native=native).in_each_role(refinished)
 
 
-def on_matrix_units(program: Program) -> Program:
-    """For replicas that all have them. Only the parts of steps change, and their scratch."""
-    if not (program.native and any(map(suits_matrix_units, walk(program.steps)))):
+def with_bfloat16_products(program: Program) -> Program:
+    """For replicas that all have instructions for them. Only the parts of steps change."""
+    if not (program.native and any(map(is_bfloat16_product, walk(program.steps)))):
         return program
-    return with_kernels(replace(program, matrix_units=True), native=True)
+    return with_kernels(replace(program, bfloat16_products=True), native=True)
+
+
+def native_kernels(program: Program) -> set[AnyKernel]:
+    """Those whose code the replicas need."""
+    ops = (part.op for step in walk(program.steps) for part in step.parts or ())
+    kernels: set[AnyKernel] = {op.kernel for op in ops if isinstance(op, Native)}
+    return kernels | {ProductKernel()} if program.bfloat16_products else kernels
 
 
 def _unfinished(block: Block) -> Iterator[Step]:

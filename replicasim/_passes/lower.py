@@ -28,7 +28,7 @@ def lower(program: Program) -> Program:
     return replace(program, memory=memory)
 
 
-def suits_matrix_units(step: Step) -> bool:
+def is_bfloat16_product(step: Step) -> bool:
     return (
         step.op.multiplies
         and all(view.spec.dtype is bfloat16 for view in step.inputs)
@@ -49,7 +49,7 @@ class _Lowering:
         self.size = self._top = 0
         self._scratch: dict[tuple[int, Shape, dtype], View] = {}
         self._forms = Forms() if program.native else None
-        self._has_matrix_units = program.matrix_units
+        self._bfloat16_products = program.bfloat16_products
         self._plans: dict[Hashable, Plan] = {}
 
     def lowered(self, step: Step) -> Step:
@@ -60,7 +60,7 @@ class _Lowering:
         copies = (_needs_copy(op, v, op.kernel_dtype(v.spec.dtype)) for v in step.operands)
         if step.blocks or (as_it_is and not any(copies)):
             return step
-        self._keeps_inputs = self._has_matrix_units and suits_matrix_units(step)
+        self._keeps_inputs = self._bfloat16_products and is_bfloat16_product(step)
         self._step, self.staging = step, step.staging
         self._parts: list[Step] = []
         for kernel in step.kernels:

@@ -227,8 +227,8 @@ class Program:
     role: Role | None = None
     # Whether ops that have a formula run as generated machine code.
     native: bool = False
-    # Whether products of bfloat16 matrices run on matrix units, and not on float32 copies.
-    matrix_units: bool = False
+    # Whether products of bfloat16 matrices run in their own kernel, and not on float32 copies.
+    bfloat16_products: bool = False
 
     def __getstate__(self) -> tuple[list[Step], dict[str, object]]:
         # Pickle recurses, but not into a step that it has met, so the innermost steps go first.

@@ -5,7 +5,7 @@ from replicasim._cost.machine import DEFAULT, Machine
 from replicasim._cost.timing import timing
 from replicasim._cost.work import workload
 from replicasim._ir.about import About
-from replicasim._passes.kernel_choice import on_matrix_units, with_kernels
+from replicasim._passes.kernel_choice import with_bfloat16_products, with_kernels
 from replicasim._passes.lower import lower
 from replicasim._passes.pipeline import Compiled
 from replicasim._program.program import Program
@@ -53,7 +53,7 @@ def _on_cpus(compiled: Compiled, machine: Machine) -> Json:
         whole = compiled.executable
         apart = with_kernels(compiled.unmerged, native=whole.native)
         if machine.core.bfloat16_flops_per_second:
-            whole, apart = on_matrix_units(whole), on_matrix_units(apart)
+            whole, apart = with_bfloat16_products(whole), with_bfloat16_products(apart)
         parts = whole.by_role()
         roles = [_figures(part, machine) for part in parts]
         unmerged = [_figures(part, machine) for part in apart.by_role()]

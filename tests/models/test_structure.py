@@ -80,7 +80,9 @@ def bytes_a_layer(**plan):
             family="gpt", layers=layers, hidden=64, heads=1, vocab=8, positions=seq
         )
         run = models.Training(models.Model.random(config), models.Plan(dtype="bf16", **plan), seq)
-        return rs.compile(run.ir, run.options).memory()["temporary_bytes"]
+        # Chains store the same tensors, but here they leave a gap as large as a score matrix.
+        options = replace(run.options, native_kernels=False)
+        return rs.compile(run.ir, options).memory()["temporary_bytes"]
 
     return (peak(10) - peak(2)) / 8 / (2 * seq * 64)
 

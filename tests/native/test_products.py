@@ -1,7 +1,8 @@
-"""Products of bfloat16 matrices, which use the CPU's matrix units if it has them."""
+"""Products of bfloat16 matrices, which use the CPU's instructions for them if it has any."""
 
 import ctypes
 import mmap
+import re
 from functools import partial
 from random import Random
 from types import SimpleNamespace
@@ -14,11 +15,15 @@ from replicasim import ops
 from replicasim._native.cache import code_for
 from replicasim._native.processor import InstructionSet, loaded
 from replicasim._native.products import Multiplier, ProductKernel
-from replicasim._passes.kernel_choice import on_matrix_units
+from replicasim._passes.kernel_choice import with_bfloat16_products
 from tests.harness import evaluate, store
 from tests.native.both import NATIVE, both, normal, with_gradients
 
 BFLOAT16 = rs.bfloat16.as_numpy()
+KINDS = InstructionSet.AVX512_BF16, InstructionSet.AMX
+with_each_kind = pytest.mark.parametrize(
+    "instructions", [pytest.param(k, marks=pytest.mark.needs(k.name), id=k.name) for k in KINDS]
+)
 
 
 def integers(seed, *shapes):
@@ -27,8 +32,8 @@ def integers(seed, *shapes):
     return [rng.integers(-8, 9, shape).astype(BFLOAT16) for shape in shapes]
 
 
-def multiply(out, a, b):
-    code = code_for([ProductKernel()], InstructionSet.AMX)
+def multiply(instructions, out, a, b):
+    code = code_for([ProductKernel()], instructions)
     replica = SimpleNamespace(scratch=lambda shape, dtype: np.full(shape, 255).astype(dtype))
     for call in Multiplier(replica, *loaded(code.values()))(out, a, b):
         call()
@@ -44,9 +49,9 @@ def laid_out(x, rng):
     return x.mT.copy().mT if choice < 4 and x.ndim > 1 else x
 
 
-@pytest.mark.amx
+@with_each_kind
 @pytest.mark.parametrize("seed", range(60))
-def test_any_shapes_and_strides(seed):
+def test_any_shapes_and_strides(seed, instructions):
     rng = Random(seed)
     rows, inner, columns = (rng.choice([1, 2, 15, 17, 32, 33, 64, 95]) for _ in range(3))
     if seed % 10 == 0:
@@ -60,8 +65,16 @@ def test_any_shapes_and_strides(seed):
     wanted = a.astype(np.float32) @ b.astype(np.float32)
     out = np.full(wanted.shape, np.nan, np.float32)
     out = laid_out(out, rng) if out.ndim else out
-    multiply(out, a, b)
+    multiply(instructions, out, a, b)
     np.testing.assert_array_equal(out, wanted)
+
+
+@pytest.mark.parametrize(("kind", "opcode"), [(KINDS[0], b"\x52"), (KINDS[1], b"\x5c")])
+def test_any_host_can_compile_each_kind(kind, opcode):
+    (code,) = code_for([ProductKernel()], kind).values()
+    # VDPBF16PS in EVEX's encoding, and TDPBF16PS in VEX's.
+    prefix = rb"\x62..." if kind is KINDS[0] else rb"\xc4\xe2."
+    assert re.search(prefix + re.escape(opcode), code, re.DOTALL)
 
 
 def before_a_wall(x):
@@ -75,11 +88,11 @@ def before_a_wall(x):
     return copy
 
 
-@pytest.mark.amx
+@with_each_kind
 @pytest.mark.parametrize("flip", [np.asarray, np.transpose])
-def test_nothing_past_an_edge_is_touched(flip):
+def test_nothing_past_an_edge_is_touched(flip, instructions):
     a, b = (flip(before_a_wall(x)) for x in integers(0, (35, 35), (35, 35)))
-    multiply(out := before_a_wall(np.zeros((35, 35), np.float32)), a, b)
+    multiply(instructions, out := before_a_wall(np.zeros((35, 35), np.float32)), a, b)
     np.testing.assert_array_equal(out, a.astype(np.float32) @ b.astype(np.float32))
 
 
@@ -110,12 +123,12 @@ def test_layers_and_their_gradients(layer, shapes):
         np.testing.assert_allclose(found, wanted, rtol=2**-7, atol=1e-4)
 
 
-def test_only_the_parts_of_a_step_depend_on_the_matrix_units():
+def test_only_the_parts_of_a_step_depend_on_the_instructions():
     ir = rs.Ir()
     with ir.main_graph:
         store(rs.variable(np.ones((4, 8)), rs.bfloat16) @ rs.variable(np.ones((8, 4)), rs.bfloat16))
     plain = rs.compile(ir, NATIVE)._compiled.executable
-    programs = plain, on_matrix_units(plain)
+    programs = plain, with_bfloat16_products(plain)
     assert [[step.op.label for step in p.run] for p in programs] == [["matmul", "host_store"]] * 2
     assert [[part.op.label for part in p.run[0].parts] for p in programs] == [
         ["native", "native", "matmul", "native"],

@@ -9,6 +9,7 @@ import pytest
 
 import replicasim as rs
 from replicasim import ops
+from replicasim._passes.kernel_choice import native_kernels
 from replicasim._reports.recording import Recording
 from replicasim._runtime.execute.replica import BoundReplica, group_keys
 from replicasim._support import script_context
@@ -77,9 +78,12 @@ class Unconnected:
 
 def allocated(program):
     """The bytes of the arrays that a replica holds once it has loaded the program."""
+    groups = dict.fromkeys(group_keys(program), Unconnected())
+    # Nothing runs, so the kernels need no real code.
+    code = dict.fromkeys(native_kernels(program), bytes(1))
     tracemalloc.start()
     try:
-        replica = BoundReplica(program, 0, dict.fromkeys(group_keys(program), Unconnected()))
+        replica = BoundReplica(program, 0, groups, code=code)
         arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
         traces = tracemalloc.take_snapshot().filter_traces([arrays]).traces
     finally:
@@ -91,13 +95,14 @@ def allocated(program):
 def assert_estimate_is_allocated(ir, **options):
     compilation = rs.compile(ir, rs.Options(**options))
     estimated = compilation.estimate()["peak_memory_bytes"]
-    assert estimated == pytest.approx(allocated(compilation._program), rel=0.05)
+    assert estimated == pytest.approx(allocated(compilation._compiled.executable), rel=0.05)
 
 
 @pytest.mark.parametrize("dtype", [rs.float32, rs.float16], ids=str)
 @pytest.mark.parametrize("layer", LAYERS)
-def test_a_layers_estimated_memory_is_what_a_replica_allocates(layer, dtype):
-    assert_estimate_is_allocated(with_gradient(dtype, *LAYERS[layer]))
+@pytest.mark.parametrize("native", [False, True], ids=["numpy", "native"])
+def test_a_layers_estimated_memory_is_what_a_replica_allocates(native, layer, dtype):
+    assert_estimate_is_allocated(with_gradient(dtype, *LAYERS[layer]), native_kernels=native)
 
 
 @pytest.mark.parametrize("options", [{}, {"merge": False}, {"reproducible": True}], ids=str)

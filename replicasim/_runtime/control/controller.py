@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
-from replicasim._native.kernel import AnyKernel, Native
+from replicasim._native.kernel import AnyKernel
 from replicasim._native.processor import InstructionSet, instruction_set
-from replicasim._native.products import ProductKernel
-from replicasim._program.program import Program, walk
+from replicasim._program.program import Program
 from replicasim._runtime.control.channel import OUTPUTS_AND_REPORT, RUN, Channel
 from replicasim._runtime.control.locks import lock_of
 from replicasim._runtime.control.shipping import pack
@@ -102,15 +101,19 @@ class Controller:
             return program, {}
         # Ranks never need these.
         from replicasim._native.cache import code_for
-        from replicasim._passes.kernel_choice import on_matrix_units, with_kernels
+        from replicasim._passes.kernel_choice import (
+            native_kernels,
+            with_bfloat16_products,
+            with_kernels,
+        )
 
         common = min(instruction_set(), *self.command(Loaded(-1, program), "instruction_set"))
         if not common:
             return with_kernels(program, native=False), {}
-        program = on_matrix_units(program) if common >= InstructionSet.AMX else program
-        ops = (part.op for step in walk(program.steps) for part in step.parts or ())
-        kernels: list[AnyKernel] = [op.kernel for op in ops if isinstance(op, Native)]
-        return program, code_for({*kernels, *[ProductKernel()] * program.matrix_units}, common)
+        program = (
+            with_bfloat16_products(program) if common >= InstructionSet.AVX512_BF16 else program
+        )
+        return program, code_for(native_kernels(program), common)
 
     def close(self, loaded: Loaded, cause: BaseException | None = None) -> None:
         """Free a program. `cause` is the exception, if any, that ends its session."""

@@ -1,4 +1,4 @@
-"""The product kernel in LLVM's text, for Intel's AMX.
+"""The product kernel in LLVM's text: its loops, and the packing of its factors.
 
 A tile is 16 rows of 16 words, and a word is two neighbours along the inner axis. In a tile of the
 left factor each row is a row of the matrix. In one of the right factor each column is a column of
@@ -11,14 +11,9 @@ from typing import NamedTuple
 
 from replicasim._ir.cost import PRODUCT_BLOCK as BLOCK
 from replicasim._native.llvm import FLOATS, WORDS, Function, vector
+from replicasim._native.processor import InstructionSet
+from replicasim._native.product_blocks import ROW_BYTES, SIDE, DotProducts, Tiles
 from replicasim._native.products import HEADER_BYTES
-
-_SIDE, _ROW_BYTES = 16, 64
-# Tiles 0 to 3 hold a block of the result, 4 and 5 the left factor, and 6 and 7 the right.
-_SUMS = {2 * i + j: (i, j) for i in range(2) for j in range(2)}
-_LEFT, _RIGHT = 4, 6
-# Palette 1, then the bytes in a row of each of the eight tiles, then their rows.
-_CONFIGURATION = [1, *[0] * 15, *[_ROW_BYTES, 0] * 8, *[0] * 16, *[_SIDE] * 8, *[0] * 8]
 
 Number = str | int
 
@@ -31,12 +26,12 @@ class _Factor(NamedTuple):
     stride: str
 
 
-def llvm_text() -> str:
-    return _Writer().function.text()
+def llvm_text(instructions: InstructionSet) -> str:
+    return _Writer(Tiles if instructions is InstructionSet.AMX else DotProducts).function.text()
 
 
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, unit: type[Tiles | DotProducts]) -> None:
         self.function = f = Function()
         words = count()
 
@@ -50,20 +45,16 @@ class _Writer:
         self.right = _Factor(True, columns, word(), word())
         # The bytes that each row or column takes when it is packed.
         self.line = self.integer("mul", self.rounded_up(self.inner), 2)
-        self.block = f.advanced(scratch, len(_CONFIGURATION), 1)
+        self.block, self.unit = scratch, unit(f)
         self.strip = f.advanced(scratch, HEADER_BYTES, 1)
         self.panel = f.advanced(self.strip, BLOCK, self.line)
-
-        configuration = ", ".join(f"i8 {byte}" for byte in _CONFIGURATION)
-        f.do(f"store {vector('i8', len(_CONFIGURATION))} <{configuration}>, ptr {scratch}, align 1")
-        self.tiles("ldtilecfg", f"ptr {scratch}")
 
         def product(index: str, _: list[str]) -> None:
             own = f.advanced(addresses, index, 3 * 8)
             self.product(*(f.let(f"load ptr, ptr {f.advanced(own, i, 8)}") for i in range(3)))
 
-        f.loop(products, 1, product)
-        self.tiles("tilerelease")
+        with self.unit.prepared(scratch):
+            f.loop(products, 1, product)
 
     def product(self, out: str, left: str, right: str) -> None:
         """A panel of the right factor stays in the cache while each strip of the left passes."""
@@ -80,9 +71,9 @@ class _Writer:
                 height = self.integer("sub", self.left.extent, row)
 
                 def block(column: str, _: list[str]) -> None:
-                    self.multiply(f.advanced(self.panel, column, self.line))
+                    packed = f.advanced(self.panel, column, self.line)
                     corner = f.advanced(start, column, 4)
-                    self.store(corner, height, self.integer("sub", rest, column))
+                    self.multiply(packed, corner, height, self.integer("sub", rest, column))
 
                 f.loop(width, BLOCK, block)
 
@@ -90,29 +81,9 @@ class _Writer:
 
         f.loop(self.right.extent, self.panel_columns, panel)
 
-    def multiply(self, right: str) -> None:
+    def multiply(self, right: str, corner: str, height: str, width: str) -> None:
+        """A block of the result, of which only this much may be inside it."""
         f = self.function
-        for tile in _SUMS:
-            self.tiles("tilezero", f"i8 {tile}")
-
-        def step(k: str, _: list[str]) -> None:
-            for half in range(2):
-                for tile, packed in ((_LEFT, self.strip), (_RIGHT, right)):
-                    address = f.advanced(f.advanced(packed, k, _ROW_BYTES), half, 1024)
-                    self.move("tileloadd64", tile + half, address, _ROW_BYTES)
-            for tile, (i, j) in _SUMS.items():
-                self.tiles("tdpbf16ps", f"i8 {tile}", f"i8 {_LEFT + i}", f"i8 {_RIGHT + j}")
-
-        f.loop(self.inner, BLOCK, step)
-
-    def store(self, corner: str, height: str, width: str) -> None:
-        """The block of sums, of which only this much may be inside the result."""
-        f = self.function
-
-        def to(start: str, stride: Number) -> None:
-            for tile, (i, j) in _SUMS.items():
-                address = f.advanced(f.advanced(start, i * _SIDE, stride), j, _ROW_BYTES)
-                self.move("tilestored64", tile, address, stride)
 
         def row(index: str, _: list[str]) -> None:
             starts = (
@@ -120,20 +91,20 @@ class _Writer:
                 f.advanced(corner, index, self.stride),
             )
             for half in range(2):
-                source, target = (f.advanced(start, half, _ROW_BYTES) for start in starts)
-                mask = self.mask(self.integer("sub", width, half * _SIDE), _SIDE)
+                source, target = (f.advanced(start, half, ROW_BYTES) for start in starts)
+                mask = self.mask(self.integer("sub", width, half * SIDE), SIDE)
                 f.do(
-                    f"call void @llvm.masked.store.v{_SIDE}f32.p0({FLOATS} "
+                    f"call void @llvm.masked.store.v{SIDE}f32.p0({FLOATS} "
                     f"{f.let(f'load {FLOATS}, ptr {source}, align 1')}, ptr {target}, i32 1, "
-                    f"{vector('i1', _SIDE)} {mask})"
+                    f"{vector('i1', SIDE)} {mask})"
                 )
 
-        def at_edge() -> None:
-            to(self.block, 4 * BLOCK)
-            f.loop(self.least(height, BLOCK), 1, row)
-
         is_whole = f.let(f"icmp sge i64 {self.least(height, width)}, {BLOCK}")
-        f.branch(is_whole, lambda: to(corner, self.stride), at_edge)
+        target = f.let(f"select i1 {is_whole}, ptr {corner}, ptr {self.block}")
+        stride = f.let(f"select i1 {is_whole}, i64 {self.stride}, i64 {4 * BLOCK}")
+        height = self.least(height, BLOCK)
+        self.unit.multiply(target, stride, self.strip, right, height, self.inner)
+        f.branch(is_whole, lambda: None, lambda: f.loop(height, 1, row))
 
     def pack(self, factor: _Factor, matrix: str, first: str, length: str, packed: str) -> None:
         """Tiles for `length` of the factor's rows or columns. The loops follow its memory."""
@@ -144,29 +115,29 @@ class _Writer:
             rest = self.integer("sub", factor.extent, outer), self.integer("sub", self.inner, k)
             if along_inner:
                 start = f.advanced(f.advanced(matrix, outer, factor.stride), k, 2)
-                lines = self.lines(start, factor.stride, rest, _SIDE, BLOCK)
+                lines = self.lines(start, factor.stride, rest, SIDE, BLOCK)
                 rows = [f.let(f"bitcast {vector('i16', BLOCK)} {x} to {WORDS}") for x in lines]
             else:
                 start = f.advanced(f.advanced(matrix, k, factor.stride), outer, 2)
-                lines = self.lines(start, factor.stride, rest[::-1], BLOCK, _SIDE)
+                lines = self.lines(start, factor.stride, rest[::-1], BLOCK, SIDE)
                 rows = [self.paired(*pair) for pair in zip(lines[::2], lines[1::2], strict=True)]
             if along_inner == factor.is_right:
                 rows = self.transposed(rows)
             target = f.advanced(packed, self.integer("and", at, -BLOCK), self.line)
-            position = self.integer("add", k, self.integer("and", at, _SIDE))
-            target = f.advanced(target, position, _ROW_BYTES)
+            position = self.integer("add", k, self.integer("and", at, SIDE))
+            target = f.advanced(target, position, ROW_BYTES)
             for index, row in enumerate(rows):
-                f.do(f"store {WORDS} {row}, ptr {f.advanced(target, index, _ROW_BYTES)}, align 1")
+                f.do(f"store {WORDS} {row}, ptr {f.advanced(target, index, ROW_BYTES)}, align 1")
 
         def along(at: str, _: list[str]) -> None:
             f.loop(self.inner, BLOCK, lambda k, _: tile(True, at, k))
 
         def across(k: str, _: list[str]) -> None:
-            f.loop(length, _SIDE, lambda at, _: tile(False, at, k))
+            f.loop(length, SIDE, lambda at, _: tile(False, at, k))
 
         f.branch(
             f.let(f"icmp ne i64 {factor.along_inner}, 0"),
-            lambda: f.loop(length, _SIDE, along),
+            lambda: f.loop(length, SIDE, along),
             lambda: f.loop(self.inner, BLOCK, across),
         )
 
@@ -186,7 +157,7 @@ class _Writer:
 
     def paired(self, low: str, high: str) -> str:
         f = self.function
-        low, high = (f.let(f"zext {vector('i16', _SIDE)} {x} to {WORDS}") for x in (low, high))
+        low, high = (f.let(f"zext {vector('i16', SIDE)} {x} to {WORDS}") for x in (low, high))
         return f.let(f"or {WORDS} {low}, {f.let(f'shl {WORDS} {high}, splat (i32 16)')}")
 
     def transposed(self, rows: list[str]) -> list[str]:
@@ -196,10 +167,10 @@ class _Writer:
                 self.function.shuffled(
                     WORDS,
                     rows[i & ~bit],
-                    (_SIDE * bool(j & bit) + (j & ~bit | i & bit) for j in range(_SIDE)),
+                    (SIDE * bool(j & bit) + (j & ~bit | i & bit) for j in range(SIDE)),
                     rows[i | bit],
                 )
-                for i in range(_SIDE)
+                for i in range(SIDE)
             ]
         return rows
 
@@ -218,9 +189,3 @@ class _Writer:
 
     def rounded_up(self, number: str) -> str:
         return self.integer("and", self.integer("add", number, BLOCK - 1), -BLOCK)
-
-    def move(self, instruction: str, tile: int, address: str, stride: Number) -> None:
-        self.tiles(instruction, f"i8 {tile}", f"ptr {address}", f"i64 {stride}")
-
-    def tiles(self, instruction: str, *arguments: str) -> None:
-        self.function.do(f"call void @llvm.x86.{instruction}({', '.join(arguments)})")
