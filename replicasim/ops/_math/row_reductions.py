@@ -8,11 +8,13 @@ import numpy as np
 
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
+from replicasim._ir.formula import Domain, Value
 from replicasim._ir.node import apply
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.terms import Numbers, Term, linear_in
+from replicasim._kernels.rows import sum_domain
 from replicasim._support.arrays import Array, Call
 from replicasim.ops._math.reductions import Axes, AxisReduction
 from replicasim.ops._nn.fused import FusedGradient
@@ -82,17 +84,28 @@ class Prod(RowReduction):
         return others
 
 
-class L1(RowReduction):
+class _SumOfTerms(RowReduction):
+    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
+        return sum_domain(outputs[0], inputs[0], self.axes)
+
+
+class L1(_SumOfTerms):
     def value(self, rows: Array) -> Any:
         return abs(rows).sum(1)
+
+    def formula(self, x: Value) -> Value:
+        return abs(x).sum()
 
     def slope(self, rows: Array) -> Any:
         return np.sign(rows)
 
 
-class Sumsquare(RowReduction):
+class Sumsquare(_SumOfTerms):
     def value(self, rows: Array) -> Any:
         return (rows * rows).sum(1)
+
+    def formula(self, x: Value) -> Value:
+        return (x * x).sum()
 
     def slope(self, rows: Array) -> Any:
         return 2 * rows

@@ -191,14 +191,15 @@ class ConvWeightGrad(Convolution):
 
     def bind(self, replica: Replica, out: Array, x: Array, responses: Array) -> Iterable[Call]:
         filters, responses = self.grouped(out, 0), self.grouped(responses, 1)
-        term, multiply = replica.scratch(filters.shape, out.dtype), multiplier(replica, x)
+        # The windows usually have more rows than there are filters, and BLAS prefers them first.
+        term, multiply = replica.scratch(filters.mT.shape, out.dtype), multiplier(replica, x)
         yield partial(out.fill, 0)
         for run in self.unfoldings(replica, x):
             yield from run.unfold()
             # One product a sample, since all at once would hold a copy of the weight for each.
-            for left, right in zip(responses[run.samples], run.matrices.mT, strict=True):
+            for left, right in zip(run.matrices, responses[run.samples].mT, strict=True):
                 yield from multiply(term, left, right)
-                yield partial(np.add, filters, term, filters)
+                yield partial(np.add, filters, term.mT, filters)
 
     def cost(self, out: TensorSpec, x: TensorSpec, responses: TensorSpec) -> Cost:
         return self.unfolded_cost(x, responses) + Cost(scratch=out.nbytes)
