@@ -113,9 +113,10 @@ class _Lowering:
         self, op: Op, outputs: Sequence[View], inputs: Sequence[View]
     ) -> Iterator[tuple[tuple[View, ...], tuple[View, ...]]]:
         """The operands in a form that the op can take. The results are copied back at the end."""
-        top, copies = self._top, {}
+        # Sets, since a merged collective has thousands of operands.
+        top, copies, written, read = self._top, {}, set(outputs), set(inputs)
         for view in dict.fromkeys([*inputs, *outputs]):
-            is_output, own = view in outputs, view.spec.dtype
+            is_output, own = view in written, view.spec.dtype
             wanted = own if self._keeps_inputs and not is_output else op.kernel_dtype(own)
             if _needs_copy(op, view, wanted):
                 copies[view] = (
@@ -123,7 +124,7 @@ class _Lowering:
                     if is_output
                     else self._stand_in(op, view, wanted)
                 )
-                if view in inputs:
+                if view in read:
                     self.copy(copies[view], view)
         yield tuple(copies.get(v, v) for v in outputs), tuple(copies.get(v, v) for v in inputs)
         for view in outputs:

@@ -3,6 +3,7 @@
 import tracemalloc
 from collections import Counter
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import replicasim as rs
 from replicasim import ops
 from replicasim._passes.kernel_choice import native_kernels
+from replicasim._program.storage import View
 from replicasim._reports.recording import Recording
 from replicasim._runtime.execute.replica import BoundReplica, group_keys
 from replicasim._support import script_context
@@ -138,3 +140,13 @@ def test_a_collective_is_its_packing_and_its_calls():
         ["pack", "message"],
         ["message", "unpack"],
     ]
+
+
+def test_lowering_a_merged_collective_compares_no_member_with_every_other():
+    def comparisons(layers):
+        ir = training(rs.float32, layers, width=2)
+        with patch.object(View, "__eq__", autospec=True, side_effect=View.__eq__) as equal:
+            rs.compile(ir).memory()
+        return equal.call_count
+
+    assert 0 < comparisons(200) < 2.5 * comparisons(100)
