@@ -57,7 +57,9 @@ class Kernel(NamedTuple):
     long_rows: bool
 
     def scratch_shape(self, length: int) -> Shape:
-        return len(self.kept), -(length // -LANES) * LANES
+        """After the kept rows, each column sum has two more, which hold its total in float64."""
+        sums = sum(node.kind == "column_sum" for node in self.nodes)
+        return len(self.kept) + 2 * sums, -(length // -LANES) * LANES
 
 
 AnyKernel = Kernel | ProductKernel

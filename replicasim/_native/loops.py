@@ -16,6 +16,8 @@ Body = Callable[[str, int, list[str]], Sequence[str] | None]
 
 _DOUBLES = vector("double")
 _MINUS_INFINITY = "splat (float 0xFFF0000000000000)"
+# A column's running sum in float32 would lose digits, so after this many rows it moves to float64.
+_ROWS_IN_FLOAT32 = 128
 
 
 def llvm_text(kernel: Kernel) -> str:
@@ -44,6 +46,10 @@ class _Writer:
         self.whole = f.let(f"and i64 {self.length}, {-LANES}")
         padded = f.let(f"add i64 {self.whole}, {LANES * bool(kernel.remainder)}")
         self.rows = {p: f.advanced(scratch, padded, 4 * i) for i, p in enumerate(kernel.kept)}
+        self.totals = {
+            p: f.advanced(scratch, padded, 4 * len(kernel.kept) + 8 * i)
+            for i, p in enumerate(self.column_sums)
+        }
         # The nodes that an earlier pass over the row has left in scratch.
         self.in_scratch: set[int] = set()
 
@@ -51,6 +57,9 @@ class _Writer:
         self.values: Values = {}
         self.work_out((p for p, level in enumerate(self.level) if level is Level.ONCE), self.values)
         if self.column_sums:
+            # One count for all the outer loops, so that the order of a sum does not depend on them.
+            self.rows_done = f.let("alloca i64")
+            f.do(f"store i64 0, ptr {self.rows_done}")
             self.along_row(self.clear_column_sums)
         self.over_rows(0, starts)
         if self.column_sums:
@@ -61,6 +70,8 @@ class _Writer:
         if axis == self.kernel.outer_loops:
             self.addresses = addresses
             self.one_row()
+            if self.column_sums:
+                self.count_row()
             return
 
         def body(index: str, _: list[str]) -> None:
@@ -135,15 +146,43 @@ class _Writer:
             x = x if kind == FLOATS else f.let(f"fptrunc {kind} {x} to {FLOATS}")
             self.values[reductions[index]] = x
 
+    # Column sums.
+
     def clear_column_sums(self, at: str, lanes: int, _: list[str]) -> None:
         for position in self.column_sums:
-            self.keep(position, at, "zeroinitializer")
+            self.restart(position, at, "zeroinitializer")
+
+    def count_row(self) -> None:
+        f = self.function
+        done = f.let(f"add i64 {f.let(f'load i64, ptr {self.rows_done}')}, 1")
+        f.do(f"store i64 {done}, ptr {self.rows_done}")
+
+        def carry(at: str, lanes: int, _: list[str]) -> None:
+            for position in self.column_sums:
+                self.restart(position, at, self.total(position, at))
+
+        is_due = f.let(f"icmp eq i64 {f.let(f'urem i64 {done}, {_ROWS_IN_FLOAT32}')}, 0")
+        f.branch(is_due, lambda: self.along_row(carry), lambda: None)
+
+    def restart(self, position: int, at: str, total: str) -> None:
+        f = self.function
+        f.do(f"store {_DOUBLES} {total}, ptr {f.advanced(self.totals[position], at, 8)}, align 1")
+        self.keep(position, at, "zeroinitializer")
+
+    def total(self, position: int, at: str) -> str:
+        """Of all the rows so far, in float64."""
+        f = self.function
+        earlier = f.let(f"load {_DOUBLES}, ptr {f.advanced(self.totals[position], at, 8)}, align 1")
+        recent = f.let(f"fpext {FLOATS} {self.recall(position, at)} to {_DOUBLES}")
+        return f.let(f"fadd {_DOUBLES} {earlier}, {recent}")
 
     def store_column_sums(self, at: str, lanes: int, _: list[str]) -> None:
+        f = self.function
         for operand, position in enumerate(self.kernel.results):
             if position in self.column_sums:
-                total, dtype = self.recall(position, at), self.kernel.operands[operand][0]
-                total = total if dtype == "float32" else self.function.rounded(total, dtype)
+                total = f.let(f"fptrunc {_DOUBLES} {self.total(position, at)} to {FLOATS}")
+                dtype = self.kernel.operands[operand][0]
+                total = total if dtype == "float32" else f.rounded(total, dtype)
                 self.store(operand, total, at, lanes)
 
     # Nodes.

@@ -104,3 +104,13 @@ def test_a_result_that_overlaps_its_input_is_still_right():
 
     x = np.arange(100, dtype=np.float32)
     np.testing.assert_array_equal(evaluate(shifted, x, options=NATIVE)[1:], x[1:] + x[:-1])
+
+
+def test_a_long_column_sum_has_the_same_bits_however_a_chain_cuts_its_loops():
+    def total(x, shift):
+        return ops.sum(x + shift, (0, 1))
+
+    x, shift = normal(0, rs.float32, (7, 100, 21), (7, 1, 21))
+    assert [step["op"] for step in schedule(total, x, shift)] == ["fused"]
+    alone = evaluate(lambda y: ops.sum(y, (0, 1)), x + shift, options=NATIVE)
+    np.testing.assert_array_equal(evaluate(total, x, shift, options=NATIVE), alone)

@@ -141,3 +141,14 @@ def test_a_long_sum_keeps_its_digits():
     x = np.full(2**22, 0.1, np.float32)
     total = evaluate(ops.sum, x, options=NATIVE)
     assert total == pytest.approx(x.astype(float).sum(), rel=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(2**18 + 5, 3), (2**14, 37)], ids=str)
+def test_sums_down_long_columns_keep_their_digits(shape):
+    def sums(x):
+        y = x * 2
+        return ops.sum(y, 0), ops.sumsquare(y, 0)
+
+    row = np.random.default_rng(0).uniform(0.1, 1, shape[1]).astype(np.float32)
+    found = evaluate(sums, np.tile(row, (shape[0], 1)), options=NATIVE)
+    np.testing.assert_allclose(found, [shape[0] * (2.0 * row) ** n for n in (1, 2)], rtol=3e-6)
