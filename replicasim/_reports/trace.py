@@ -143,7 +143,8 @@ class _Track:
         arguments |= {key: step[key] for key in ("count", "branch", "reduction") if step.get(key)}
         arguments |= step.get("own", {})
         if grouping and step["grouping"]:
-            members = [member["inputs"][0]["name"] for member in step["members"] or [step]]
+            # `replica_index` has a grouping but no input.
+            members = [(m["inputs"] or m["outputs"])[0]["name"] for m in step["members"] or [step]]
             arguments |= {
                 "grouping": step["grouping"]["text"],
                 "replicas": number_list(grouping.groups[grouping.group_of(self._replica)]),

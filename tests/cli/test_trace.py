@@ -205,3 +205,15 @@ def test_a_script_that_fails_at_once_leaves_the_old_trace(tmp_path):
     assert "t.json was not written" in result.stderr
     assert (tmp_path / "t.json").read_text() == "old"
     assert sorted(os.listdir(tmp_path)) == ["model.py", "t.json"]
+
+
+def test_a_step_with_a_grouping_but_no_input_is_traced(tmp_path):
+    script = """
+        session, run = session_of(lambda x: ops.replica_index(), 2)
+        with session:
+            run()
+    """
+    result = cli("run", "--trace", tmp_path / "t.json", model(tmp_path, script))
+    assert result.returncode == 0, result.stderr
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    assert [e["args"]["replicas"] for e in events if e["name"] == "replica_index"] == ["0-1"] * 2
