@@ -50,7 +50,8 @@ def outline(program: Program) -> Outline:
         for step in block:
             for member in step.merged or (step,):
                 where = f"{member.source}: "
-                merged = f", merged with {len(step.merged) - 1} more" if step.merged else ""
+                others = len(step.merged) - 1 if step.op.over else 0
+                merged = f", merged with {others} more" if others > 0 else ""
                 operands = " ".join(identity(v, where) for v in member.inputs + member.outputs)
                 exact, shown = digests.of(member.op), _text(member) + merged
                 yield Line(where, member.op.label + merged, operands, exact, shown)
@@ -74,6 +75,8 @@ def outline(program: Program) -> Outline:
     lines.append(Line("", f"verify={options.verify}, reproducible={options.reproducible}"))
     for block in (program.push, program.run, program.fetch):
         lines += steps(block)
+    # It comes last, since any difference in the steps may also change this choice.
+    lines.append(Line("", f"native_kernels={program.native}"))
     return Outline(lines, data)
 
 

@@ -9,7 +9,7 @@ import pytest
 import replicasim as rs
 from replicasim import ops
 from replicasim._passes.pipeline import compile_ir
-from replicasim._program.fingerprint import digest, outline
+from replicasim._program.fingerprint import digest, first_difference, outline
 from replicasim._runtime.launch import environment
 from replicasim.errors import ProgramError
 from tests.harness import store
@@ -120,3 +120,10 @@ def test_rank_zero_warns_that_its_constants_count(recwarn):
     assert ["rank 1: test_fingerprint.py" in str(w.message) for w in recwarn] == [True] * (
         rank == 0
     )
+
+
+def test_a_different_choice_of_kernels_is_named_as_such():
+    ir = built(lambda _, a, b: store(ops.relu(a * b)), 0)
+    programs = (compile_ir(ir, rs.Options(native_kernels=on)).executable for on in (True, False))
+    difference = first_difference(*(outline(program).structure for program in programs))
+    assert difference == ("native_kernels=True", "native_kernels=False")
