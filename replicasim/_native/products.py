@@ -25,7 +25,8 @@ class ProductKernel(NamedTuple):
     - for each factor, whether its lines run along the inner axis, and the bytes between lines.
     """
 
-    name: str = "bfloat16 product"
+    # A field, so that the cache's key holds it.
+    block: int = PRODUCT_BLOCK
 
 
 class Multiplier:
