@@ -72,7 +72,7 @@ def cases(counts: Sequence[int]) -> Iterator[Case]:
     for line in SCRIPTS:
         path, *arguments = line.split()
         script = Script("estimate", str(ROOT / path), arguments, replicas=None, overrides={})
-        subject = Subject(script, session_number=None, as_json=True)
+        subject = Subject(script, session_number=None, as_json=True, keeps_weights=True)
         for count in counts:
             case = Case(line.rpartition("/")[2], subject.inspect_with(replicas=count))
             # One example fixes its own replica count.

@@ -4,7 +4,7 @@ import json
 import math
 import subprocess
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
-from benchmarks import turns
+from benchmarks import accuracy, turns
 from benchmarks.processes import ROOT, BenchmarkError, started
 from benchmarks.results import Comparison
 from benchmarks.rounds import FIRST_TOLERANCE, check_agreement, get_ready
@@ -132,6 +132,14 @@ def test_a_layer_with_a_wrong_gradient_is_refused(wrong):
     right = [np.ones((4, 4))] * 2
     with pytest.raises(BenchmarkError, match=r"gelu-bfloat16 differ by .* in gradient 1"):
         layers.check_values("gelu-bfloat16", [right[0], right[1] * wrong], right)
+
+
+def test_each_script_whose_estimate_is_checked_can_be_timed():
+    cases = list(accuracy.cases([2]))
+    for case in cases:
+        with ExitStack() as sessions:
+            case.timer(sessions)()
+    assert [len(case.samples) for case in cases] == [1] * len(accuracy.SCRIPTS)
 
 
 def test_the_llama_trains_as_pytorchs_does():

@@ -45,6 +45,8 @@ class Subject:
     # Standard output is kept for JSON, so all else goes to standard error.
     as_json: bool
     is_for_torch: bool = False
+    # For a caller that will also run the program.
+    keeps_weights: bool = False
 
     def inspect(self, merges_recording: bool = False) -> Compilation:
         """Run the script up to that session. The command fails if there is no program."""
@@ -88,7 +90,7 @@ class Subject:
 
         def at_ir(ir: Ir) -> None:
             irs.append(ir)
-            ir._keeps_weights = sessions + 1 < (self.session_number or 1)
+            ir._keeps_weights = self.keeps_weights or sessions + 1 < (self.session_number or 1)
 
         with (
             self.printing(),
