@@ -25,7 +25,7 @@ from replicasim._support.words import replica_list
 _STANDSTILL_SECONDS = 1.0
 # Waking from a nap takes longer than a small call, so at first a rank only offers its core to the
 # others. Later naps stay short while data moves, because MPI moves it only when polled.
-_SPIN_SECONDS = 1e-3
+_SPIN_SECONDS = 1e-2
 _SHORTEST_NAP, _LONGEST_NAP = 1e-5, 5e-3
 
 
