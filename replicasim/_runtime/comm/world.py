@@ -30,10 +30,12 @@ class MpiChannel(Channel):
         self._sending: list[MPI.Request] = []
 
     def send(self, tag: int, data: Array) -> None:
-        self._sending += [self._comm.Isend(part, self._peer, tag) for part in self._parts(data)]
+        for part in self._parts(data):
+            self._sending.append(self._comm.Isend(part, self._peer, tag))
 
     def flush(self) -> None:
-        self._until(partial(MPI.Request.Testall, self._sending))
+        for request in self._sending:
+            self._until(request.Test)
         self._sending.clear()
 
     def ready(self) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from replicasim._native.kernel import AnyKernel
 from replicasim._native.processor import InstructionSet, instruction_set
@@ -37,8 +37,7 @@ class Loaded:
     program: Program
 
 
-@dataclass(frozen=True)
-class PendingCommand:
+class PendingCommand(NamedTuple):
     """A command that the host is waiting on, which the watchdog times."""
 
     ranks: int

@@ -28,12 +28,16 @@ class HostStreams:
         self.outputs = [ir._streams[slot.name] for slot in program.outputs]
         self.transfers, self.replicas = program.host_transfers, ir.instance_replication_factor
         self._leading = tuple(count for count in (self.transfers, self.replicas) if count > 1)
+        self._input_types, self._output_types = (
+            {s: (self.full_shape(s.shape), s.dtype.as_numpy()) for s in streams}
+            for streams in (self.inputs, self.outputs)
+        )
 
     def full_shape(self, shape: Sequence[int]) -> Shape:
         return (*self._leading, *shape)
 
     def new_outputs(self) -> dict[Any, Array]:
-        return {s: np.empty(self._leading + s.shape, s.dtype.as_numpy()) for s in self.outputs}
+        return {stream: np.empty(*kind) for stream, kind in self._output_types.items()}
 
     def check(self, arrays: Arrays, streams: Sequence[Stream], role: str) -> None:
         """Check that there is an array of the right shape for each stream, and no other."""
@@ -68,6 +72,9 @@ class HostStreams:
 
     def converted_inputs(self, inputs: Arrays, downcast: bool) -> dict[Stream, Array]:
         arrays = {stream: np.asarray(from_torch(value)) for stream, value in inputs.items()}
+        # The replicas wait while the host checks, so the usual case takes one comparison.
+        if {s: (array.shape, array.dtype) for s, array in arrays.items()} == self._input_types:
+            return arrays
         self.check(arrays, self.inputs, "input")
         for stream, array in arrays.items():
             # Data of the stream's own dtype is never downcast, so 64-bit streams take it as it is.
@@ -125,10 +132,18 @@ class HostStaging:
         self.inboxes = np.zeros((streams.replicas, inbox.nbytes), np.uint8)
         self.outboxes = np.zeros((streams.replicas, outbox.nbytes), np.uint8)
         self._views = inbox.views(self.inboxes) | outbox.views(self.outboxes)
+        # The same memory, in the shapes of the caller's arrays.
+        self._as_given = {
+            s: self._views[s.tensor_id].reshape(streams.full_shape(s.shape), copy=False)
+            for s in (*streams.inputs, *streams.outputs)
+        }
 
     def pack(self, inputs: Mapping[Stream, Array]) -> None:
         for stream, array in inputs.items():
-            self._views[stream.tensor_id][...] = self._streams.slices(array, stream)
+            if (target := self._as_given[stream]).shape == array.shape:
+                target[...] = array
+            else:
+                self._views[stream.tensor_id][...] = self._streams.slices(array, stream)
 
     def equal_inputs(self) -> dict[str, list[bytes]]:
         """Each row's bytes, for the streams that are declared equal within groups."""
@@ -151,11 +166,11 @@ class HostStaging:
     def unpack(self, outputs: Mapping[Stream, Array], reports: Sequence[Report | None]) -> None:
         """Fill the caller's arrays. Slices that were not stored keep what they held."""
         for stream, array in outputs.items():
+            if (whole := self._as_given[stream]).shape == array.shape and not any(reports):
+                array[...] = whole
+                continue
             name = stream.tensor_id
             target, stored = self._streams.slices(array, stream), self._views[name]
-            if not any(reports):
-                target[...] = stored
-                continue
             for replica, report in enumerate(reports):
                 count = report.short.get(name) if report else None
                 target[:count, replica] = stored[:count, replica]

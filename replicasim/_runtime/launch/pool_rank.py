@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 import threading
+import time
 
 from replicasim._runtime.launch.abort import abort
 from replicasim._support.garbage import kept_until_exit
@@ -19,6 +20,8 @@ with kept_until_exit():
 
     from replicasim._runtime.comm.world import new_worker
 
+_AWAKE_SECONDS = 0.002
+
 
 def main(address: str, threads: int) -> None:
     worker = new_worker(MPI.COMM_WORLD, threads)
@@ -28,9 +31,16 @@ def main(address: str, threads: int) -> None:
         )
         threading.Thread(target=_answer, args=(side_channel, worker), daemon=True).start()
         while worker.serve(commands):
-            pass
+            _stay_awake(commands)
     except OSError:
         abort(1)
+
+
+def _stay_awake(channel: SocketChannel) -> None:
+    """In a training loop the next command comes sooner than a sleeping process wakes."""
+    until = time.monotonic() + _AWAKE_SECONDS
+    while not channel.ready() and time.monotonic() < until:
+        os.sched_yield()
 
 
 def _connect(address: str, role: str, worker: Worker) -> SocketChannel:
