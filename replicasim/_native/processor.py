@@ -40,7 +40,8 @@ def instruction_set() -> InstructionSet:
         return InstructionSet.NONE
     if not has["AVX512_SKX"]:
         return InstructionSet.AVX2
-    if not has["AVX512BF16"]:
+    # Before 2.4, NumPy names these instructions only as a part of Sapphire Rapids.
+    if not has.get("AVX512BF16", has["AVX512_SPR"]):
         return InstructionSet.AVX512
     has_tiles = has["AVX512_SPR"] and _c_library().syscall(*map(ctypes.c_long, _ASK_FOR_TILES)) == 0
     return InstructionSet.AMX if has_tiles else InstructionSet.AVX512_BF16

@@ -121,3 +121,9 @@ def test_values_inside_a_chain_take_no_memory():
         ops.scaled_add_(w, ops.tanh(w) * ops.exp(w), b=0.1)
     assert rs.compile(ir).memory()["temporary_bytes"] == 0
     assert rs.compile(ir, NUMPY).memory()["temporary_bytes"] >= 2 * LARGE.nbytes
+
+
+def test_avx512_is_found_by_the_names_of_numpy_2_3(monkeypatch):
+    features = dict.fromkeys(("AVX2", "FMA3", "F16C", "AVX512_SKX"), True) | {"AVX512_SPR": False}
+    monkeypatch.setattr("numpy._core._multiarray_umath.__cpu_features__", features)
+    assert instruction_set.__wrapped__() is InstructionSet.AVX512
