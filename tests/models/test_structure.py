@@ -71,7 +71,7 @@ def test_context_parallelism_moves_queries_keys_values_and_results_each_way():
     assert moved == 8 * LAYERS * ACTIVATION // 2
 
 
-def bytes_a_layer(**plan):
+def bytes_a_layer(native=None, **plan):
     """What one more layer adds to the peak, in activations, on long sequences of a narrow GPT."""
     seq = 4096
 
@@ -80,8 +80,7 @@ def bytes_a_layer(**plan):
             family="gpt", layers=layers, hidden=64, heads=1, vocab=8, positions=seq
         )
         run = models.Training(models.Model.random(config), models.Plan(dtype="bf16", **plan), seq)
-        # Chains store the same tensors, but here they leave a gap as large as a score matrix.
-        options = replace(run.options, native_kernels=False)
+        options = replace(run.options, native_kernels=native)
         return rs.compile(run.ir, options).memory()["temporary_bytes"]
 
     return (peak(10) - peak(2)) / 8 / (2 * seq * 64)
@@ -94,7 +93,9 @@ def test_a_layer_stores_what_its_recomputation_leaves():
     assert full == pytest.approx(1.57, abs=0.4)
     assert none == pytest.approx(17.57, abs=1)
     assert full < bytes_a_layer(recompute="selective") < none - 4
-    plain = {"attention": "plain", "kernels": "fused"}
+    # Native kernels store the same tensors, but here they leave a gap as large as a score matrix.
+    none = bytes_a_layer(native=False)
+    plain = {"attention": "plain", "kernels": "fused", "native": False}
     assert bytes_a_layer(**plain) == pytest.approx(none - 1 + 4096 / 64, abs=1)
     assert bytes_a_layer(recompute="selective", **plain) == pytest.approx(none, abs=1)
 
