@@ -20,7 +20,7 @@ from replicasim._ir.spec import TensorSpec
 from replicasim._ir.streams import d2h_stream, h2d_stream
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import variable
-from replicasim._native.processor import InstructionSet, instruction_set
+from replicasim._native.processor import instruction_set
 from replicasim._program.options import Options
 from replicasim._support.arrays import Array, Call
 from replicasim.ops import collectives
@@ -180,7 +180,7 @@ def _native_probes() -> Iterator[Probe]:
 
 
 def multiplies_bfloat16() -> bool:
-    return instruction_set() >= InstructionSet.AVX512_BF16
+    return instruction_set().multiplies_bfloat16
 
 
 def _bfloat16_products(side: int) -> None:

@@ -167,10 +167,10 @@ class Function:
         element = _STORED[dtype][0]
         own = vector(element, lanes)
         if lanes == 1:
-            return self._widened(self.splat(element, self._read(element, address)), dtype)
-        x = "poison" if stride else self._read(own, address)
+            return self._widened(self.splat(element, self.read(element, address)), dtype)
+        x = "poison" if stride else self.read(own, address)
         for lane in range(lanes if stride else 0):
-            one = self._read(element, self.advanced(address, lane, str(stride)))
+            one = self.read(element, self.advanced(address, lane, str(stride)))
             x = self.let(f"insertelement {own} {x}, {element} {one}, i32 {lane}")
         if lanes < LANES:
             x = self.shuffled(own, x, (min(lane, lanes - 1) for lane in range(LANES)))
@@ -191,7 +191,7 @@ class Function:
             place = self.advanced(address, lane, stride or 0)
             self.do(f"store {element} {one}, ptr {place}, align 1")
 
-    def _read(self, kind: str, address: str) -> str:
+    def read(self, kind: str, address: str) -> str:
         return self.let(f"load {kind}, ptr {address}, align 1")
 
     def _widened(self, x: str, dtype: str) -> str:

@@ -20,9 +20,12 @@ class InstructionSet(IntEnum):
     NONE = 0
     AVX2 = 1
     AVX512 = 2
-    # These two have instructions for products of bfloat16 matrices.
     AVX512_BF16 = 3
     AMX = 4
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        return self >= InstructionSet.AVX512_BF16
 
 
 @cache

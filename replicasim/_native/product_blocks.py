@@ -89,10 +89,10 @@ class DotProducts:
                 def pair(index: str, sums: list[str]) -> list[str]:
                     lefts, rights = f.advanced(a, index, 4), f.advanced(b, index, ROW_BYTES)
                     xs = [
-                        f.splat("i32", self._load("i32", lefts, row * ROW_BYTES))
+                        f.splat("i32", f.read("i32", f.advanced(lefts, row, ROW_BYTES)))
                         for row in range(self._ROWS)
                     ]
-                    ys = [self._load(WORDS, rights, half * _TILE_BYTES) for half in range(2)]
+                    ys = [f.read(WORDS, f.advanced(rights, half, _TILE_BYTES)) for half in range(2)]
                     return [
                         self._added(total, xs[row], ys[half])
                         for total, (row, half) in zip(sums, places, strict=True)
@@ -107,10 +107,6 @@ class DotProducts:
                 f.store(total, address, "float32", SIDE)
 
         f.loop(rows, self._ROWS, some_rows)
-
-    def _load(self, kind: str, address: str, offset: int) -> str:
-        f = self._function
-        return f.let(f"load {kind}, ptr {f.advanced(address, offset, 1)}, align 1")
 
     def _added(self, total: str, *factors: str) -> str:
         f, pairs = self._function, vector("bfloat", 2 * SIDE)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from replicasim._native.kernel import AnyKernel
-from replicasim._native.processor import InstructionSet, instruction_set
+from replicasim._native.processor import instruction_set
 from replicasim._program.program import Program
 from replicasim._runtime.control.channel import OUTPUTS_AND_REPORT, RUN, Channel
 from replicasim._runtime.control.locks import lock_of
@@ -109,9 +109,7 @@ class Controller:
         common = min(instruction_set(), *self.command(Loaded(-1, program), "instruction_set"))
         if not common:
             return with_kernels(program, native=False), {}
-        program = (
-            with_bfloat16_products(program) if common >= InstructionSet.AVX512_BF16 else program
-        )
+        program = with_bfloat16_products(program) if common.multiplies_bfloat16 else program
         return program, code_for(native_kernels(program), common)
 
     def close(self, loaded: Loaded, cause: BaseException | None = None) -> None:

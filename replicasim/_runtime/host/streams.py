@@ -132,18 +132,10 @@ class HostStaging:
         self.inboxes = np.zeros((streams.replicas, inbox.nbytes), np.uint8)
         self.outboxes = np.zeros((streams.replicas, outbox.nbytes), np.uint8)
         self._views = inbox.views(self.inboxes) | outbox.views(self.outboxes)
-        # The same memory, in the shapes of the caller's arrays.
-        self._as_given = {
-            s: self._views[s.tensor_id].reshape(streams.full_shape(s.shape), copy=False)
-            for s in (*streams.inputs, *streams.outputs)
-        }
 
     def pack(self, inputs: Mapping[Stream, Array]) -> None:
         for stream, array in inputs.items():
-            if (target := self._as_given[stream]).shape == array.shape:
-                target[...] = array
-            else:
-                self._views[stream.tensor_id][...] = self._streams.slices(array, stream)
+            self._views[stream.tensor_id][...] = self._streams.slices(array, stream)
 
     def equal_inputs(self) -> dict[str, list[bytes]]:
         """Each row's bytes, for the streams that are declared equal within groups."""
@@ -166,11 +158,11 @@ class HostStaging:
     def unpack(self, outputs: Mapping[Stream, Array], reports: Sequence[Report | None]) -> None:
         """Fill the caller's arrays. Slices that were not stored keep what they held."""
         for stream, array in outputs.items():
-            if (whole := self._as_given[stream]).shape == array.shape and not any(reports):
-                array[...] = whole
-                continue
             name = stream.tensor_id
             target, stored = self._streams.slices(array, stream), self._views[name]
+            if not any(reports):
+                target[...] = stored
+                continue
             for replica, report in enumerate(reports):
                 count = report.short.get(name) if report else None
                 target[:count, replica] = stored[:count, replica]
