@@ -35,7 +35,14 @@ def test_scripts_for_gpus_give_the_losses_of_torchrun_on_gloo(tmp_path):
         port = probe.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    wanted = losses(execute(*torchrun, *address, SCRIPTS / "training.py", "cpu", *TOLERANCES))
+    reference = f"""
+        import os, runpy
+        runpy.run_path({str(SCRIPTS / "training.py")!r}, run_name="__main__")
+        # A thread of Gloo's that outlives Python's shutdown can abort the process.
+        os._exit(0)
+    """
+    on_gloo = write_script(tmp_path, reference, "on_gloo.py")
+    wanted = losses(execute(*torchrun, *address, on_gloo, "cpu", *TOLERANCES))
     script = f"""
         from runpy import run_path
         run_path({str(SCRIPTS / "training.py")!r}, run_name="__main__")
