@@ -82,11 +82,11 @@ class dtype:
         """Whether it has negative values."""
         return self._numpy.kind not in "bu"
 
-    @property
+    @cached_property
     def _is_float8(self) -> builtins.bool:
         return self._numpy.names is not None
 
-    @property
+    @cached_property
     def _is_half(self) -> builtins.bool:
         """Whether it is a 16-bit float, which kernels see as float32."""
         return self is float16 or self is bfloat16

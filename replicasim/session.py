@@ -26,6 +26,7 @@ from replicasim._runtime.host.variables import (
 from replicasim._runtime.launch.start import check_launchable
 from replicasim._support import script_context
 from replicasim._support.arrays import Array, Shape
+from replicasim._support.garbage import collector_paused
 
 __all__ = ["Session", "d2hStreamBufferMaps", "h2dStreamBufferMaps"]
 
@@ -72,24 +73,28 @@ class Session:
         options: Options | Mapping[str, Any] | None = None,
     ) -> None:
         _check_device(device_desc)
+        self.__compile(ir, options)
+        self.ir_ = ir
+        self.weights_to_host_on_exit = weights_to_host_on_exit
+        self.__attachment: Attachment | None = None
+        # For each open `with`, whether the session was attached before it. Programs pop it.
+        self._was_attached_stack: list[bool] = []
+        if getattr(device_desc, "isAttached", False):
+            self.__attach()
+
+    # The stages that a run does not need are freed before the collector could scan them.
+    @collector_paused()
+    def __compile(self, ir: Ir, options: Options | Mapping[str, Any] | None) -> None:
         compiled = _compile(ir, options)
         dot.write_if_enabled(ir, "Final")
         for hook in script_context.current().on_session:
             hook(ir, compiled)
         check_launchable(ir.replication_factor)
         ir._has_session = True
-
-        self.ir_ = ir
-        self.weights_to_host_on_exit = weights_to_host_on_exit
         # Mangled, since programs subclass Session and choose attribute names freely.
         self.__program = compiled.executable
         self.__streams = HostStreams(ir, compiled.program)
         self.__variables = HostVariables(ir, compiled.program)
-        self.__attachment: Attachment | None = None
-        # For each open `with`, whether the session was attached before it. Programs pop it.
-        self._was_attached_stack: list[bool] = []
-        if getattr(device_desc, "isAttached", False):
-            self.__attach()
 
     @property
     def ir(self) -> Ir:

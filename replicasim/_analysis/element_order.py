@@ -188,7 +188,7 @@ def overwritten(
 def routed(order: Order, shape: Shape, route: Route, result: Shape, loss: Loss) -> Order:
     """The order that an input of `shape` gives to the part of a result that it reaches."""
     if route.taken:
-        window = Window.dense(shape)[route.taken]
+        window = Window.dense(shape).sliced(route.taken)
         order, shape = viewed(order, window, loss), window.shape
     extents = list(shape)
     dropped = [axis for axis, to in enumerate(route.axes) if to is None and shape[axis] != 1]
@@ -221,7 +221,7 @@ def _folded(order: Order, shape: Shape, axis: int, treatment: Treatment, loss: L
         key = tuple(
             slice(index, index + 1) if a == axis else slice(None) for a in range(len(shape))
         )
-        part = viewed(order, window[key], loss)
+        part = viewed(order, window.sliced(key), loss)
         result = combined(result, part, either if treatment == "opaque" else meet, loss)
         if result and all(mark and mark.loss for _, mark in result):
             break

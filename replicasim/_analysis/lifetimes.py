@@ -1,7 +1,5 @@
 """When each buffer is used, along one timeline of the whole program."""
 
-from collections import defaultdict
-
 from replicasim._program.program import Block, Step
 from replicasim._program.storage import Buffer
 
@@ -15,26 +13,20 @@ class Timeline:
     def __init__(self, block: Block) -> None:
         self.position: dict[Step, int] = {}
         self.first: dict[Buffer, int] = {}
-        self.last: dict[Buffer, int] = {}
-        self.writes: defaultdict[Buffer, list[int]] = defaultdict(list)
         self._now = 0
-        self._visit(block)
+        self.last = self._visit(block)
 
-    def _visit(self, block: Block) -> set[Buffer]:
-        used: set[Buffer] = set()
+    def _visit(self, block: Block) -> dict[Buffer, int]:
+        """Returns the last use, in this block, of each buffer that it uses."""
+        first, last = self.first, {}
         for step in block:
             start = self.position[step] = self._now = self._now + 1
             for view in step.inputs + step.outputs:
-                if (buffer := view.buffer) not in used:
-                    used.add(buffer)
-                    self.first.setdefault(buffer, start)
-                self.last[buffer] = start
-            for view in step.outputs:
-                self.writes[view.buffer].append(start)
+                first.setdefault(view.buffer, start)
+                last[view.buffer] = start
             for nested in step.blocks:
-                inside = self._visit(nested)
-                used |= inside
+                last |= (inside := self._visit(nested))
                 if step.op.repeats is not None:
                     self._now += 1
-                    self.last.update((b, self._now) for b in inside if self.first[b] < start)
-        return used
+                    last.update((buffer, self._now) for buffer in inside if first[buffer] < start)
+        return last

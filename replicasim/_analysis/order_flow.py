@@ -73,7 +73,7 @@ class OrderFlow:
         order: Order = ()
         parts = []
         for view, given, route in operands:
-            window = whole[route.filled] if route.filled else whole
+            window = whole.sliced(route.filled) if route.filled else whole
             if route.others != "exchanged" and 0 not in window.shape:
                 given = element_order.routed(given, view.spec.shape, route, window.shape, loss)
                 if route.filled:

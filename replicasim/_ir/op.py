@@ -143,8 +143,9 @@ class Op:
 
     def prepare(self, ir: Ir, *inputs: TensorSpec) -> Op:
         """The op as it will run, now that the Ir's replica count and settings are final."""
-        if not self.moves_data and any(spec.dtype._is_float8 for spec in inputs):
-            raise ProgramError("it has no kernel for float8.")
+        for spec in inputs:
+            if spec.dtype._is_float8 and not self.moves_data:
+                raise ProgramError("it has no kernel for float8.")
         if self.float_only and not inputs[0].dtype.is_floating_point:
             raise ProgramError(f"it needs floats, not {inputs[0].dtype.name}.")
         self.check(*inputs)

@@ -52,7 +52,7 @@ class TensorSpec(Mapping[str, Any]):
     @property
     def nbytes(self) -> int:
         """The size of the elements, in bytes."""
-        return self.nelms * self.dtype.as_numpy().itemsize
+        return math.prod(self.shape) * self.dtype._numpy.itemsize
 
     def to_tuple(self) -> tuple[Shape, dtypes.dtype, Shape]:
         """`(shape, dtype, meta_shape)`."""

@@ -1,157 +1,78 @@
-"""Steps that share one pass over memory."""
+"""Neighbouring steps in one loop. Values pass between them in registers."""
 
-from collections.abc import Collection, Hashable
-from itertools import pairwise
+from __future__ import annotations
 
-from replicasim._ir.formula import Value
-from replicasim._ir.spec import TensorSpec
-from replicasim._native.expression import linearised
-from replicasim._native.forms import Access, Form, results_of
-from replicasim._native.kernel import LANES, Kernel, Native, Spacing
+from collections.abc import Collection
+from functools import cache
+
+from replicasim._ir.op import Op
+from replicasim._native.forms import Form, form_of
+from replicasim._native.loop import Loop
 from replicasim._program.program import Step
-from replicasim._program.storage import Buffer, View, Window
-from replicasim._support.arrays import Shape
+from replicasim._program.storage import Buffer
 
-# Past these, a kernel runs out of registers, and holds many tensors in memory at once.
-_MOST_MEMBERS, _MOST_READ = 32, 12
-# Past this, a lane's running sum in float32 loses digits that NumPy's pairwise sum keeps.
-_LONGEST_FLOAT32_SUM = 2048
 
-# A call, and where each of its results and inputs is in its chain's buffers.
-Plan = tuple[Native, list[tuple[int, Window]], list[tuple[int, Window]]]
+class Chains:
+    """Starts chains. Layers repeat, so it keeps each form, loop and kernel that they work out."""
+
+    def __init__(self) -> None:
+        self._starts: dict[tuple[object, ...], tuple[Form, Loop] | None] = {}
+        self.joined, self.plan = cache(Loop.joined), cache(Loop.plan)
+
+    def start(self, step: Step) -> Chain | None:
+        """The chain of only this step, or None if it has no native kernel."""
+        if type(step.op).formula is Op.formula or not step.outputs:
+            return None
+        numbers: dict[Buffer, int] = {}
+        operands = [
+            (numbers.setdefault(view.buffer, len(numbers)), view.window, view.spec.dtype)
+            for view in step.outputs + step.inputs
+        ]
+        try:
+            found = self._starts[key := (step.op, *operands)]
+        except KeyError:
+            form, own = form_of(step, numbers), tuple(numbers.values())
+            found = self._starts[key] = (form, Loop(((form, own),), form.cuts)) if form else None
+        return Chain(self, step, numbers, *found) if found else None
 
 
 class Chain:
-    """Neighbouring steps in one loop. Values pass between them in registers."""
+    def __init__(
+        self, known: Chains, step: Step, numbers: dict[Buffer, int], form: Form, loop: Loop
+    ) -> None:
+        self._known, self._numbers, self._form, self._loop = known, numbers, form, loop
+        self.steps = [step]
 
-    def __init__(self, step: Step, form: Form, buffers: list[Buffer]) -> None:
-        self.steps: list[Step] = []
-        self.size, self._row, self._cuts = form.size, form.row, form.cuts
-        self._numbers: dict[Buffer, int] = {}
-        self._members: list[tuple[Form, tuple[int, ...]]] = []
-        self._touched: dict[int, set[Access]] = {}
-        # What later members may read of each buffer that has been written.
-        self._written: dict[int, set[Access]] = {}
-        self._read: set[int] = set()
-        self._append(step, form, buffers)
-
-    def join(self, step: Step, form: Form, buffers: list[Buffer]) -> bool:
-        """Add the step, if that is right and saves a pass."""
-        shared = [buffer for buffer in buffers if buffer in self._numbers]
-        saves = any(b.spec.nelms > 1 or self._numbers[b] in self._written for b in shared)
-        # A step on scalars, such as an optimiser's count, would otherwise cut the chain in two.
-        if not (saves or form.size == 1 < self.size):
+    @property
+    def is_plain_copy(self) -> bool:
+        """Whether its first step only moves contiguous elements of one dtype."""
+        form = self._form
+        if not form.op.moves_data or len(form.loads) > 1 or form.cuts:
             return False
-        if len(self.steps) == _MOST_MEMBERS or len(self._read) >= _MOST_READ:
-            return False
-        if (cuts := self._cuts_with(form)) is None:
-            return False
-        stores, loads = self._placed(form, tuple(self._numbers.get(b, -1) for b in buffers))
-        # An element that is written must be met in the same turn of the loop by every member.
-        if any(load not in self._written.get(load.buffer, [load]) for load in loads):
-            return False
-        for store in stores:
-            if self._touched.get(store.buffer, {store}) != {store}:
-                return False
-            if store not in self._written.get(store.buffer, [store]):
-                return False
-        self._row, self._cuts = self._row or form.row, cuts
-        self._append(step, form, buffers)
-        return True
+        return len({access.dtype for access in form.stores + form.loads}) == 1
 
-    def _cuts_with(self, form: Form) -> frozenset[int] | None:
-        """Where the loops would be cut, if they can also be this form's."""
-        times, rest = divmod(self.size, form.size)
-        # A smaller step works on a scalar, or on one number for each row.
-        if rest or (times > 1 and (form.row or times not in (self._row, self.size))):
-            return None
-        row = self._row or form.row
-        own = {cut * times for cut in form.cuts}
-        cuts = self._cuts | own
-        shortest = min(cuts, default=self.size)
-        if form.row not in (0, row) or shortest < row:
-            return None
-        # Short rows would leave most lanes idle for members that had no such rows.
-        alone = max(min(side, default=self.size) for side in (self._cuts, own))
-        if shortest < LANES and shortest < alone and times == 1 and self.size > LANES**2:
-            return None
-        return None if any(b % a for a, b in pairwise(sorted(cuts))) else cuts
-
-    def _placed(self, form: Form, numbers: tuple[int, ...]) -> tuple[list[Access], list[Access]]:
-        """The form's stores and loads, in the chain's buffers and loops."""
-        times = self.size // form.size
-        stores, loads = (
-            [Access(numbers[a.buffer], *a[1:]).repeated(times) for a in accesses]
-            for accesses in (form.stores, form.loads)
-        )
-        return stores, loads
-
-    def _append(self, step: Step, form: Form, buffers: list[Buffer]) -> None:
-        numbers = tuple(self._numbers.setdefault(b, len(self._numbers)) for b in buffers)
-        stores, loads = self._placed(form, numbers)
-        self._read.update(load.buffer for load in loads if load.buffer not in self._written)
-        for access in stores + loads:
-            self._touched.setdefault(access.buffer, set()).add(access)
-        for store, at_end in zip(stores, form.at_end, strict=True):
-            readable = self._written.setdefault(store.buffer, set())
-            (readable.discard if at_end else readable.add)(store)
-        self.steps.append(step)
-        self._members.append((form, numbers))
+    def join(self, other: Chain) -> bool:
+        """Add a chain of one step, if that is right and saves a pass."""
+        numbers, shares_tensor = self._numbers.copy(), False
+        for buffer in other._numbers:
+            if buffer not in numbers:
+                numbers[buffer] = len(numbers)
+            elif not shares_tensor:
+                shares_tensor = buffer.spec.nelms > 1
+        own = tuple(map(numbers.__getitem__, other._numbers))
+        if loop := self._known.joined(self._loop, other._form, own, shares_tensor):
+            self._loop, self._numbers = loop, numbers
+            self.steps += other.steps
+        return loop is not None
 
     def made(self) -> list[Buffer]:
         """The buffers whose earlier contents it does not read."""
-        return [buffer for buffer, number in self._numbers.items() if number not in self._read]
+        return [b for b, number in self._numbers.items() if number not in self._loop.read]
 
-    def as_step(self, unstored: Collection[Buffer], known: dict[Hashable, Plan]) -> Step:
+    def as_step(self, unstored: Collection[Buffer]) -> Step:
         """The call of its kernel, which leaves out the results in `unstored`."""
-        buffers, dropped = list(self._numbers), frozenset(self._numbers[b] for b in unstored)
-        key = tuple(self._members), dropped
-        if key not in known:
-            known[key] = self._plan(dropped)
-        op = known[key][0]
-
-        def view(buffer: Buffer, window: Window) -> View:
-            return View(buffer, window, buffer.name, TensorSpec(window.shape, buffer.spec.dtype))
-
-        outputs, inputs = (tuple(view(buffers[n], w) for n, w in side) for side in known[key][1:])
+        buffers, dropped = list(self._numbers), frozenset(map(self._numbers.__getitem__, unstored))
+        op, stores, loads = self._known.plan(self._loop, dropped)
+        inputs = tuple([buffers[number].part(window) for number, window in loads])
+        outputs = tuple([buffers[number].part(window) for number, window in stores])
         return Step(op, inputs, outputs, self.steps[0].source)
-
-    def _plan(self, dropped: frozenset[int]) -> Plan:
-        stored: dict[Access, Value] = {}
-        for form, numbers in self._members:
-            stores, loads = self._placed(form, numbers)
-            inputs = [stored.get(a) or Value("load", detail=a, dtype=a.dtype) for a in loads]
-            for store, value in zip(stores, results_of(form.op, stores, inputs), strict=True):
-                # Each op rounds its result as if it had stored it. Storing rounds a column sum.
-                stored[store] = value if value.kind == "column_sum" else value.rounded(store.dtype)
-        stored = {store: value for store, value in stored.items() if store.buffer not in dropped}
-
-        bounds = sorted({self.size, *self._cuts, 1}, reverse=True)
-        shape = tuple(a // b for a, b in pairwise(bounds)) or (1,)
-        expression = linearised(stored, lambda access: _spacing(access.strides(shape)))
-        accesses = [*stored, *expression.loads]
-        kernel = Kernel(
-            tuple((a.dtype.name, _spacing(a.strides(shape))) for a in accesses),
-            expression.nodes,
-            expression.results,
-            expression.kept,
-            outer_loops=len(shape) - 1,
-            has_vectors=shape[-1] >= LANES,
-            remainder=shape[-1] % LANES,
-            long_rows=self._row > _LONGEST_FLOAT32_SUM,
-        )
-        places = [(access.buffer, _window(access, shape)) for access in accesses]
-        op = Native(kernel, shape, expression.numbers, expression.operations)
-        return op, places[: len(stored)], places[len(stored) :]
-
-
-def _spacing(strides: Shape) -> Spacing:
-    if strides[-1]:
-        return "dense" if strides[-1] == 1 else "strided"
-    return "row" if any(strides) else "scalar"
-
-
-def _window(access: Access, shape: Shape) -> Window:
-    strides = access.strides(shape)
-    extents = tuple(n if stride else 1 for n, stride in zip(shape, strides, strict=True))
-    return Window(extents, strides, access.offset)

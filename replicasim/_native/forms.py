@@ -4,7 +4,7 @@ The elements of a domain are numbered in order, whatever its shape. So two steps
 even with a reshape between them.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple, cast
@@ -64,29 +64,6 @@ class Form:
     cuts: frozenset[int]
 
 
-class Forms:
-    """Finds the form of each step. Layers repeat, so most are known."""
-
-    def __init__(self) -> None:
-        self._known: dict[Hashable, Form | None] = {}
-
-    def of(self, step: Step) -> tuple[Form, list[Buffer]] | None:
-        """The step's form and its buffers, or None if it has no native kernel."""
-        if type(step.op).formula is Op.formula or not step.outputs:
-            return None
-        numbers: dict[Buffer, int] = {}
-        operands = [
-            (numbers.setdefault(v.buffer, len(numbers)), v.window, v.spec.dtype)
-            for v in step.operands
-        ]
-        key = step.op, *operands
-        try:
-            form = self._known[key]
-        except KeyError:
-            form = self._known[key] = _form(step, numbers)
-        return (form, list(numbers)) if form else None
-
-
 def results_of(op: Op, stores: Sequence[Access], inputs: Sequence[Value]) -> list[Value]:
     found = op.formula(*inputs)
     return [
@@ -97,7 +74,8 @@ def results_of(op: Op, stores: Sequence[Access], inputs: Sequence[Value]) -> lis
     ]
 
 
-def _form(step: Step, numbers: dict[Buffer, int]) -> Form | None:
+def form_of(step: Step, numbers: dict[Buffer, int]) -> Form | None:
+    """None if the step, whose op has a formula, gets no native kernel."""
     if not _has_native_dtypes(step) or not all(view.spec.nelms for view in step.operands):
         return None
     domain = step.op.domain(step.outputs, step.inputs)

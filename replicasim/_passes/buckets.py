@@ -5,9 +5,9 @@ recomputation save. The collectives are then cut into buckets, in the order writ
 of one bucket move and merge. The memory planner is the only judge of what fits.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import accumulate
 
 from replicasim._analysis.lifetimes import Timeline
@@ -17,7 +17,7 @@ from replicasim._passes.finish import finish
 from replicasim._passes.memory import least_bytes, peak_bytes
 from replicasim._passes.merge import merge, merge_class, whole_bytes
 from replicasim._program.program import Block, Program, Step, walk
-from replicasim._program.storage import Lifetime
+from replicasim._program.storage import Buffer, Lifetime, View
 
 _LEAST_DEFAULT = 2**20
 _ATTEMPTS = 4
@@ -28,32 +28,69 @@ _MOST_MEASURED = 128
 def merge_within_memory(program: Program, measured: dict[Hashable, int]) -> Program:
     """The merged program, planned and lowered. Roles, whose layers are alike, share `measured`."""
     options = program.options
-    planned = finish(_merged(program, early=True))
-    allowed = _LEAST_DEFAULT if options.merge_memory is None else options.merge_memory
-    if not (options.merge or options._contiguates) or peak_bytes(planned) <= allowed:
-        return planned
-
-    # Planning the unmerged program costs as much again, and most programs fit well without.
-    for measure in (least_bytes, lambda unmerged: peak_bytes(finish(unmerged))):
-        baseline = measure(program)
-        if options.merge_memory is None:
-            allowed = max(allowed, baseline // 4)
-        if peak_bytes(planned) <= baseline + allowed:
+    if not (options.merge or options._contiguates):
+        return finish(program)
+    bound = _Bound(program)
+    for early in (True, False):
+        merged = _merged(program, early)
+        # Planning takes longest, so it comes after two lower bounds. No order changes the first.
+        if not bound.admits(_largest_call(merged)):
+            break
+        timeline = Timeline(merged.steps)
+        may_fit = early or bound.admits(least_bytes(timeline))
+        if may_fit and bound.admits(peak_bytes(planned := finish(merged, timeline))):
             return planned
-    limit = baseline + allowed
-    late = _merged(program)
-    if least_bytes(late) <= limit and peak_bytes(planned := finish(late)) <= limit:
-        return planned
     # From here on the option holds the bound in force, for `explain` to quote.
-    program = replace(program, options=replace(options, merge_memory=allowed))
-    share = allowed
+    program = replace(program, options=replace(options, merge_memory=bound.allowed))
+    share = bound.allowed
     for attempt in range(_ATTEMPTS):
-        planned = finish(_merged(_in_buckets(program, share, measured)))
-        if peak_bytes(planned) <= limit:
+        planned = finish(_merged(_in_buckets(program, bound.timeline, share, measured)))
+        if bound.admits(peak_bytes(planned)):
             return planned
         # Buckets that each fit may not fit together, or may leave gaps in memory.
         share = share * 2 // (3 + attempt**2)
-    return finish(_in_buckets(program, None, measured))
+    return finish(_in_buckets(program, bound.timeline, None, measured))
+
+
+class _Bound:
+    """The unmerged peak, and what merging may add. They are exact once it has refused something."""
+
+    def __init__(self, unmerged: Program) -> None:
+        self._unmerged, self._given = unmerged, unmerged.options.merge_memory
+        self._baseline, self._measures = 0, 0
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return Timeline(self._unmerged.steps)
+
+    @property
+    def allowed(self) -> int:
+        return max(_LEAST_DEFAULT, self._baseline // 4) if self._given is None else self._given
+
+    def admits(self, peak: int) -> bool:
+        while peak > self._baseline + self.allowed:
+            if self._measures == 2:
+                return False
+            # Planning the unmerged program takes long, and most programs fit well without.
+            self._baseline = (
+                peak_bytes(finish(self._unmerged, self.timeline))
+                if self._measures
+                else least_bytes(self.timeline)
+            )
+            self._measures += 1
+        return True
+
+
+def _largest_call(merged: Program) -> int:
+    """The variables and the results of one call, which are in memory together."""
+
+    def held(views: Iterable[View], lifetime: Lifetime) -> int:
+        return sum(b.spec.nbytes for b in {v.buffer for v in views} if b.lifetime is lifetime)
+
+    calls = (held(step.outputs, Lifetime.TEMPORARY) for step in walk(merged.steps) if step.merged)
+    return held((slot.view for slot in merged.variables), Lifetime.PERSISTENT) + max(
+        calls, default=0
+    )
 
 
 def _merged(program: Program, early: bool = False) -> Program:
@@ -69,31 +106,38 @@ class _Boundary(Op):
     moves_data = strided = True
 
 
-def _in_buckets(program: Program, share: int | None, measured: dict[Hashable, int]) -> Program:
+def _in_buckets(
+    program: Program, timeline: Timeline, share: int | None, measured: dict[Hashable, int]
+) -> Program:
     """Number the buckets, each of which may add `share` bytes. With None, nothing shares one."""
-    timeline = Timeline(program.steps)
 
     def growth(part: Block, start: int, end: int) -> int:
         """What merging adds to the peak of the steps from `start` to `end` on the timeline."""
-        used = dict.fromkeys(v.buffer for step in walk(part) for v in step.inputs + step.outputs)
-        held = [buffer for buffer in used if buffer.lifetime is Lifetime.TEMPORARY]
-        entering = tuple(b.whole() for b in held if timeline.first[b] < start)
-        leaving = tuple(b.whole() for b in held if timeline.last[b] > end)
-        source = part[0].source
-        run = Step(_Boundary(), (), entering, source), *part, Step(_Boundary(), leaving, (), source)
         # Layers repeat. Parts that only look alike do no harm, since the whole is checked.
-        numbers = {buffer: number for number, buffer in enumerate(used)}
-        outline = tuple(
-            (step.op.label, step.grouping, numbers[view.buffer], view.buffer.spec.nbytes)
-            for step in walk(run)
-            for view in step.inputs + step.outputs
+        numbers: dict[Buffer, int] = {}
+        steps = list(walk(part))
+        uses = [
+            numbers.setdefault(v.buffer, len(numbers)) for s in steps for v in s.inputs + s.outputs
+        ]
+        held = [buffer for buffer in numbers if buffer.lifetime is Lifetime.TEMPORARY]
+        entering = [buffer for buffer in held if timeline.first[buffer] < start]
+        leaving = [buffer for buffer in held if timeline.last[buffer] > end]
+        outline = (
+            *[(step.op.label, step.op.over, len(step.inputs)) for step in steps],
+            *[buffer.spec.nbytes for buffer in numbers],
+            *[tuple(map(numbers.get, side)) for side in (entering, leaving)],
+            *uses,
         )
-        if outline not in measured:
-            measured[outline] = _growth(replace(program, push=(), run=run, fetch=(), variables=()))
-        return measured[outline]
+        if (added := measured.get(outline)) is None:
+            before, after = (tuple(map(Buffer.whole, side)) for side in (entering, leaving))
+            op, source = _Boundary(), part[0].source
+            run = Step(op, (), before, source), *part, Step(op, after, (), source)
+            alone = replace(program, push=(), run=run, fetch=(), variables=())
+            added = measured[outline] = _growth(alone)
+        return added
 
     def numbered(block: Block) -> Iterator[Step]:
-        steps = [step.with_blocks(numbered) for step in block]
+        steps = list(block)
         places = [at for at, step in enumerate(block) if merge_class(step, program.options)]
 
         @cache
@@ -117,7 +161,7 @@ def _in_buckets(program: Program, share: int | None, measured: dict[Hashable, in
             first += count
         return iter(steps)
 
-    return program.with_blocks(numbered)
+    return program.with_blocks(numbered, inner_first=True)
 
 
 def _growth(part: Program) -> int:

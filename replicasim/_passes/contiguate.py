@@ -35,14 +35,15 @@ def contiguate(program: Program, early: bool) -> Program:
                     stages[at] = min(needed[at], max(stages[at], bisect(starts, at)))
                 for earlier in before[at]:
                     needed[earlier] = min(needed[earlier], stages[at])
-        order = sorted(range(len(block)), key=lambda at: (stages[at], at in in_batches))
-        return (block[position].with_blocks(reordered) for position in order)
+        turns = [2 * stage + (at in in_batches) for at, stage in enumerate(stages)]
+        order = sorted(range(len(block)), key=turns.__getitem__)
+        return map(block.__getitem__, order)
 
     return program.with_blocks(reordered)
 
 
 def _stages(
-    block: Block, before: list[set[int]], options: Options
+    block: Block, before: list[list[int]], options: Options
 ) -> tuple[list[int], list[list[int]]]:
     """For each step, how many batches of collectives it must follow; and those batches."""
     classes = [merge_class(step, options) for step in block]
@@ -50,10 +51,11 @@ def _stages(
     # The longest chain of collectives that starts at each step.
     chain = [0] * len(block)
     for position in reversed(range(len(block))):
-        ahead = max((chain[later] for later in after[position]), default=0)
-        chain[position] = ahead + (classes[position] is not None)
+        length = chain[position] = chain[position] + (classes[position] is not None)
         for earlier in before[position]:
             after[earlier].append(position)
+            if chain[earlier] < length:
+                chain[earlier] = length
 
     ready: list[int] = []
     held: dict[Hashable, list[int]] = {}

@@ -3,12 +3,11 @@
 No step moves, and each op's result has the same bits whether or not it is joined to others.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
 from replicasim._analysis.lifetimes import Timeline
 from replicasim._ir.op import Op
-from replicasim._native.chain import Chain, Plan
-from replicasim._native.forms import Forms
+from replicasim._native.chain import Chain, Chains
 from replicasim._program.program import Block, Program, Step
 from replicasim._program.storage import Lifetime
 
@@ -21,8 +20,7 @@ class FusedChain(Op):
 
 def fuse_chains(program: Program) -> Program:
     """It comes before the memory plan, since values that stay inside a chain need no memory."""
-    timeline, forms = Timeline(program.steps), Forms()
-    plans: dict[Hashable, Plan] = {}
+    timeline, chains = Timeline(program.steps), Chains()
 
     def as_one(chain: Chain) -> Step:
         steps = chain.steps
@@ -35,7 +33,7 @@ def fuse_chains(program: Program) -> Program:
             if buffer.lifetime is Lifetime.TEMPORARY
             and start <= timeline.first[buffer] <= timeline.last[buffer] <= end
         }
-        part = chain.as_step(inside, plans)
+        part = chain.as_step(inside)
         read, written = ({view.buffer for view in side} for side in (part.inputs, part.outputs))
         inputs = dict.fromkeys(v for step in steps for v in step.inputs if v.buffer in read)
         outputs = dict.fromkeys(v for step in steps for v in step.outputs if v.buffer in written)
@@ -45,14 +43,13 @@ def fuse_chains(program: Program) -> Program:
     def fused(block: Block) -> Iterator[Step]:
         chain: Chain | None = None
         for step in block:
-            found = forms.of(step)
-            if chain and found and chain.join(step, *found):
+            started = chains.start(step)
+            if chain and started and chain.join(started):
                 continue
             if chain:
                 yield as_one(chain)
-            chain = Chain(step, *found) if found else None
-            if not chain:
-                yield step.with_blocks(fused)
+            if not (chain := started):
+                yield step
         if chain:
             yield as_one(chain)
 

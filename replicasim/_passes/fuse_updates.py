@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from replicasim._ir.op import Op
-from replicasim._ir.spec import TensorSpec
 from replicasim._program.program import Block, Memory, Program, Step
 from replicasim._program.storage import Lifetime, View, Window
 
@@ -46,7 +45,7 @@ def fuse_updates(program: Program) -> Program:
                 run.append(step)
                 elements += size
             else:
-                yield step.with_blocks(fused)
+                yield step
         if run:
             yield _as_one(run)
 
@@ -59,14 +58,17 @@ def _widens(step: Step) -> bool:
 
 def _is_update(step: Step) -> bool:
     """Whether it changes one variable elementwise, reading no other. Such steps are independent."""
-    op, target = step.op, step.outputs[:1]
-    if not target or target[0].buffer.lifetime is not Lifetime.PERSISTENT:
+    if not (
+        step.inputs and len(step.outputs) == 1 and step.inputs[0].buffer is step.outputs[0].buffer
+    ):
         return False
-    if not (op.elementwise and step.inputs[:1] == step.outputs and op.effect is None):
-        return False
-    (variable,) = target
+    variable = step.outputs[0]
     return (
-        variable.is_whole
+        variable.buffer.lifetime is Lifetime.PERSISTENT
+        and step.op.elementwise
+        and step.op.effect is None
+        and variable == step.inputs[0]
+        and variable.is_whole
         and variable.spec.rank > 0
         and all(_is_change(view, variable) for view in step.inputs[1:] if not _is_factor(view))
         and all(view.buffer.lifetime is not Lifetime.PERSISTENT for view in step.inputs[1:])
@@ -102,7 +104,7 @@ def _as_one(run: Sequence[Step]) -> Step:
 
     def extended(view: View) -> View:
         """The view, carried on past the end of its buffer into those that follow it."""
-        return View(view.buffer, Window.dense(shape), view.name, TensorSpec(shape, view.spec.dtype))
+        return view.buffer.part(Window.dense(shape), view.name)
 
     inputs = tuple(view if _is_factor(view) else extended(view) for view in first.inputs)
     return Step(

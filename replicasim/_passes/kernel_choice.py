@@ -7,6 +7,7 @@ same way, and the MPI calls are the same with either kind.
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import accumulate
 
 from replicasim._ir.op import Op
 from replicasim._native.kernel import AnyKernel, Native
@@ -36,8 +37,11 @@ def choose_kernels(program: Program) -> Program:
         wanted = switch == "1"
     if wanted is False:
         return program
-    work = max(_work(part.run) for part in program.by_role())
-    return with_kernels(program, native=True) if work >= (1 if wanted else _LEAST_WORK) else program
+    least = 1 if wanted else _LEAST_WORK
+    repays = any(
+        work >= least for part in program.by_role() for work in accumulate(_work(part.run))
+    )
+    return with_kernels(program, native=True) if repays else program
 
 
 def with_kernels(program: Program, *, native: bool) -> Program:
@@ -67,22 +71,20 @@ def _unfinished(block: Block) -> Iterator[Step]:
         if step.merged and not step.op.over:
             yield from step.merged
         elif step.parts is None and step.staging is None:
-            yield step.with_blocks(_unfinished)
+            yield step
         else:
             yield replace(step, parts=None, staging=None)
 
 
-def _work(block: Block) -> int:
-    """What native kernels could take over from NumPy in one run of a block."""
-    total = 0
+def _work(block: Block) -> Iterator[int]:
+    """What native kernels could take over from NumPy in one run of each of a block's steps."""
     for step in _unfinished(block):
         if step.blocks:
-            total += (step.op.repeats or 1) * max(map(_work, step.blocks))
+            yield (step.op.repeats or 1) * max(sum(_work(nested)) for nested in step.blocks)
         elif type(step.op).formula is not Op.formula:
-            total += _CALL + max(map(_weight, step.operands))
+            yield _CALL + max(map(_weight, step.operands))
         elif step.op.widens_half and not step.op.over:
-            total += sum(_weight(view) for view in step.operands if view.spec.dtype._is_half)
-    return total
+            yield sum(_weight(view) for view in step.operands if view.spec.dtype._is_half)
 
 
 def _weight(view: View) -> int:

@@ -5,19 +5,20 @@ kernel gets copies around it for operands that it cannot take as they are: 16-bi
 that are not contiguous. A collective becomes its packing, MPI calls and unpacking.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from replicasim._ir.op import Copy, Move, Op
 from replicasim._ir.replica import MESSAGE_LIMIT
 from replicasim._ir.spec import TensorSpec
-from replicasim._native.chain import Chain, Plan
-from replicasim._native.forms import Forms
+from replicasim._native.chain import Chains
 from replicasim._program.program import Program, Step
 from replicasim._program.storage import Buffer, Lifetime, View, aligned
 from replicasim._support.arrays import Shape
 from replicasim.dtypes import bfloat16, dtype, float64
+
+Operands = tuple[View, ...]
 
 
 def lower(program: Program) -> Program:
@@ -36,8 +37,15 @@ def is_bfloat16_product(step: Step) -> bool:
     )
 
 
-def _needs_copy(op: Op, view: View, wanted: dtype) -> bool:
-    return wanted is not view.spec.dtype or not (op.strided or view.window.is_dense)
+def _takes_as_they_are(op: Op, operands: Operands) -> bool:
+    checked = None
+    for view in operands:
+        own = view.spec.dtype
+        if own is not checked and op.kernel_dtype(checked := own) is not own:
+            return False
+        if not (op.strided or view.window.is_dense):
+            return False
+    return True
 
 
 class _Lowering:
@@ -48,24 +56,23 @@ class _Lowering:
         self.offsets = dict(program.memory.offsets)
         self.size = self._top = 0
         self._scratch: dict[tuple[int, Shape, dtype], View] = {}
-        self._forms = Forms() if program.native else None
+        self._chains = Chains() if program.native else None
         self._bfloat16_products = program.bfloat16_products
-        self._plans: dict[Hashable, Plan] = {}
 
     def lowered(self, step: Step) -> Step:
-        op = step.op
-        if len(step.kernels) == 1 and (native := self._native(step.kernels[0])):
+        op, kernels = step.op, step.kernels
+        if self._chains and len(kernels) == 1 and (native := self._native(kernels[0])):
             return replace(step, parts=(native,))
         as_it_is = step.parts is None and type(op).lower is Op.lower
-        copies = (_needs_copy(op, v, op.kernel_dtype(v.spec.dtype)) for v in step.operands)
-        if step.blocks or (as_it_is and not any(copies)):
+        if step.blocks or (as_it_is and _takes_as_they_are(op, step.inputs + step.outputs)):
             return step
         self._keeps_inputs = self._bfloat16_products and is_bfloat16_product(step)
         self._step, self.staging = step, step.staging
         self._parts: list[Step] = []
-        for kernel in step.kernels:
-            with self._copied(kernel.op, kernel.outputs, kernel.inputs) as (outputs, inputs):
-                kernel.op.lower(self, outputs, inputs)
+        for kernel in kernels:
+            self._with_copies(
+                kernel.op, kernel.outputs, kernel.inputs, partial(kernel.op.lower, self)
+            )
         return replace(step, parts=tuple(self._parts))
 
     def scratch(self, shape: Shape, dtype: dtype) -> View:
@@ -79,8 +86,10 @@ class _Lowering:
         return self._scratch[key]
 
     def run(self, op: Op, outputs: Sequence[View], inputs: Sequence[View]) -> None:
-        with self._copied(op, outputs, inputs) as (results, operands):
+        def add(results: Operands, operands: Operands) -> None:
             self._parts.append(Step(op, operands, results, self._step.source))
+
+        self._with_copies(op, tuple(outputs), tuple(inputs), add)
 
     def copy(self, out: View, x: View) -> None:
         if out.spec.nelms and not self._same_memory(out, x):
@@ -91,14 +100,9 @@ class _Lowering:
             self._parts.append((apart and not packs and self._native(part)) or part)
 
     def _native(self, step: Step) -> Step | None:
-        if not (self._forms and (found := self._forms.of(step))):
-            return None
-        form = found[0]
-        same = len({access.dtype for access in form.stores + form.loads}) == 1
-        if step.op.moves_data and same and len(form.loads) == 1 and not form.cuts:
-            # Nothing beats the C library at a plain copy.
-            return None
-        return Chain(step, *found).as_step((), self._plans)
+        chain = self._chains.start(step) if self._chains else None
+        # Nothing beats the C library at a plain copy.
+        return chain.as_step(()) if chain and not chain.is_plain_copy else None
 
     def _stand_in(self, op: Op, view: View, dtype: dtype) -> View:
         """Scratch for an operand. A transposed matrix stays so, which makes the copy quick."""
@@ -108,17 +112,27 @@ class _Lowering:
         swapped = self.scratch((*shape[:-2], shape[-1], shape[-2]), dtype)
         return swapped.transpose((*range(len(shape) - 2), len(shape) - 1, len(shape) - 2))
 
-    @contextmanager
-    def _copied(
-        self, op: Op, outputs: Sequence[View], inputs: Sequence[View]
-    ) -> Iterator[tuple[tuple[View, ...], tuple[View, ...]]]:
-        """The operands in a form that the op can take. The results are copied back at the end."""
+    def _with_copies(
+        self, op: Op, outputs: Operands, inputs: Operands, use: Callable[[Operands, Operands], None]
+    ) -> None:
+        """Give `use` the operands in a form that the op can take, and copy the results back."""
+        top = self._top
+        if _takes_as_they_are(op, inputs + outputs):
+            use(outputs, inputs)
+        else:
+            copies = self._copies(op, outputs, inputs)
+            use(tuple(copies.get(v, v) for v in outputs), tuple(copies.get(v, v) for v in inputs))
+            for view in outputs:
+                self.copy(view, copies.get(view, view))
+        self._top = top
+
+    def _copies(self, op: Op, outputs: Operands, inputs: Operands) -> dict[View, View]:
         # Sets, since a merged collective has thousands of operands.
-        top, copies, written, read = self._top, {}, set(outputs), set(inputs)
-        for view in dict.fromkeys([*inputs, *outputs]):
+        copies, written, read = {}, set(outputs), set(inputs)
+        for view in dict.fromkeys(inputs + outputs):
             is_output, own = view in written, view.spec.dtype
             wanted = own if self._keeps_inputs and not is_output else op.kernel_dtype(own)
-            if _needs_copy(op, view, wanted):
+            if wanted is not own or not (op.strided or view.window.is_dense):
                 copies[view] = (
                     self.scratch(view.spec.shape, wanted)
                     if is_output
@@ -126,21 +140,17 @@ class _Lowering:
                 )
                 if view in read:
                     self.copy(copies[view], view)
-        yield tuple(copies.get(v, v) for v in outputs), tuple(copies.get(v, v) for v in inputs)
-        for view in outputs:
-            self.copy(view, copies.get(view, view))
-        self._top = top
+        return copies
 
     def _same_memory(self, a: View, b: View) -> bool:
-        if a == b:
+        if a.buffer is b.buffer and a.window == b.window:
             return True
-        placed = all(
-            view.buffer.lifetime is Lifetime.TEMPORARY
-            and view.buffer in self.offsets
-            and view.window.is_dense
-            for view in (a, b)
-        )
-        return placed and a.spec.dtype is b.spec.dtype and self._address(a) == self._address(b)
+        address = self._address(a)
+        return address is not None and a.spec.dtype is b.spec.dtype and address == self._address(b)
 
-    def _address(self, view: View) -> int:
-        return self.offsets[view.buffer] + view.window.offset * view.spec.dtype.as_numpy().itemsize
+    def _address(self, view: View) -> int | None:
+        """Where it starts in the temporary memory, if it lies there without gaps."""
+        start, window = self.offsets.get(view.buffer), view.window
+        if start is None or view.buffer.lifetime is not Lifetime.TEMPORARY or not window.is_dense:
+            return None
+        return start + window.offset * view.spec.dtype.as_numpy().itemsize

@@ -3,7 +3,7 @@
 Only for groups whose size is a power of two, where that changes no bit.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import replace
 
 from replicasim._ir.op import Op
@@ -12,21 +12,21 @@ from replicasim._program.storage import Buffer, Lifetime
 
 
 def fold_means(program: Program) -> Program:
-    means = {step.outputs[0].buffer: step for step in walk(program.steps) if step.grouping}
-    readers: defaultdict[Buffer, list[tuple[Step, int]]] = defaultdict(list)
-    writes: Counter[Buffer] = Counter()
-    for step in walk(program.steps):
-        for index, view in enumerate(step.inputs):
+    steps = list(walk(program.steps))
+    means = {step.outputs[0].buffer: step for step in steps if step.grouping}
+    users: defaultdict[Buffer, list[Step]] = defaultdict(list)
+    for step in steps if means else ():
+        for view in step.inputs + step.outputs:
             if view.buffer in means:
-                readers[view.buffer].append((step, index))
-        for view in step.outputs:
-            writes[view.buffer] += 1
+                users[view.buffer].append(step)
 
     changed: dict[Step, Op] = {}
     for mean, step in means.items():
-        private = mean.lifetime is Lifetime.TEMPORARY and writes[mean] == len(readers[mean]) == 1
+        reader = users[mean][-1] if users[mean][0] is step else users[mean][0]
+        read = [view.buffer for view in reader.inputs]
+        private = mean.lifetime is Lifetime.TEMPORARY and len(users[mean]) == 2 and mean in read
         if private and not step.shared and (unscaled := step.op.without_scaling(mean.spec.dtype)):
-            ((reader, index),) = readers[mean]
+            index = read.index(mean)
             if scaled := changed.get(reader, reader.op).with_input_scaled(index, unscaled[1]):
                 changed[step], changed[reader] = unscaled[0], scaled
     if not changed:

@@ -5,10 +5,10 @@ the MPI buffer and their consumers read straight from it.
 """
 
 from bisect import bisect_left, insort
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
-from operator import itemgetter
 
 from replicasim._analysis.lifetimes import Timeline
 from replicasim._ir.spec import TensorSpec
@@ -19,49 +19,45 @@ from replicasim._program.storage import Buffer, Lifetime, View, aligned
 Nesting = dict[Buffer, tuple[Buffer, int]]
 
 
-def plan_memory(program: Program) -> Program:
-    timeline = Timeline(program.steps)
+def plan_memory(program: Program, timeline: Timeline | None = None) -> Program:
+    timeline = timeline or Timeline(program.steps)
     nested: Nesting = {}
-    program = program.with_steps(lambda step: _with_staging(step, timeline, nested))
+    program = program.with_steps(partial(_with_staging, timeline, nested))
 
     offsets: dict[Buffer, int] = {}
-    persistent = 0
-    for buffer in dict.fromkeys(
-        [*(slot.view.buffer for slot in program.variables), *timeline.first]
-    ):
-        if buffer.lifetime in (Lifetime.PERSISTENT, Lifetime.REMOTE):
+    # The first and the last use of each temporary, in order of the first.
+    starts: dict[Buffer, int] = {}
+    ends: dict[Buffer, int] = {}
+    persistent = remote = 0
+    for buffer in dict.fromkeys(slot.view.buffer for slot in program.variables) | timeline.first:
+        if buffer in nested:
+            starts.setdefault(owner := nested[buffer][0], timeline.first[buffer])
+            ends[owner] = max(ends.get(owner, 0), timeline.last[buffer])
+        elif buffer.lifetime is Lifetime.TEMPORARY:
+            starts[buffer], ends[buffer] = timeline.first[buffer], timeline.last[buffer]
+        elif buffer.lifetime in (Lifetime.PERSISTENT, Lifetime.REMOTE):
             offsets[buffer] = persistent
-            persistent += _aligned_size(buffer)
+            persistent += (size := aligned(buffer.spec.nbytes))
+            remote += size * (buffer.lifetime is Lifetime.REMOTE)
 
-    spans: dict[Buffer, tuple[int, int]] = {}
-    for buffer, first in timeline.first.items():
-        if buffer.lifetime is Lifetime.TEMPORARY:
-            owner, last = nested.get(buffer, (buffer, 0))[0], timeline.last[buffer]
-            start, end = spans.get(owner, (first, last))
-            spans[owner] = min(start, first), max(end, last)
-
-    # At one position, a step's results are allocated before its inputs are freed.
-    events = [(2 * span[frees] + frees, b) for b, span in spans.items() for frees in (0, 1)]
-    arena, sizes = _Arena(), {buffer: _aligned_size(buffer) for buffer in spans}
-    for time, buffer in sorted(events, key=itemgetter(0)):
-        if time % 2:
-            arena.free(offsets[buffer], sizes[buffer])
-        else:
-            offsets[buffer] = arena.allocate(sizes[buffer])
+    arena, dying = _Arena(), deque(sorted(ends, key=ends.__getitem__))
+    for buffer, start in starts.items():
+        # At one position, a step's results are allocated before its inputs are freed.
+        while ends[dying[0]] < start:
+            arena.free(offsets[dying.popleft()])
+        offsets[buffer] = arena.allocate(aligned(buffer.spec.nbytes))
     offsets |= {buffer: offsets[owner] + offset for buffer, (owner, offset) in nested.items()}
-    return replace(program, memory=Memory(offsets, persistent, arena.size))
+    return replace(program, memory=Memory(offsets, persistent, arena.size, remote_bytes=remote))
 
 
 def peak_bytes(finished: Program) -> int:
     """The memory that a replica works in. Remote buffers lie outside it."""
     memory = finished.memory
-    remote = sum(_aligned_size(b) for b in memory.offsets if b.lifetime is Lifetime.REMOTE)
-    return memory.persistent_bytes - remote + memory.temporary_bytes + memory.scratch_bytes
+    return memory.nbytes - memory.remote_bytes
 
 
-def least_bytes(program: Program) -> int:
+def least_bytes(timeline: Timeline) -> int:
     """A quick lower bound on `peak_bytes`: the variables, and the temporaries live at one time."""
-    timeline = Timeline(program.steps)
     changes = [0] * (max(timeline.last.values(), default=0) + 2)
     for buffer, first in timeline.first.items():
         if buffer.lifetime is Lifetime.TEMPORARY:
@@ -73,13 +69,13 @@ def least_bytes(program: Program) -> int:
     return max(accumulate(changes))
 
 
-def _with_staging(step: Step, timeline: Timeline, nested: Nesting) -> Step:
+def _with_staging(timeline: Timeline, nested: Nesting, step: Step) -> Step:
     if not step.grouping:
         return step
     dtype = step.inputs[0].spec.dtype
     stages_inputs, stages_outputs = step.op.staged(dtype)
     now = timeline.position[step]
-    readers = Counter(view.buffer for view in step.inputs)
+    repeated = Counter(view.buffer for view in step.inputs) if step.merged else {}
 
     def movable(view: View) -> bool:
         buffer = view.buffer
@@ -91,7 +87,7 @@ def _with_staging(step: Step, timeline: Timeline, nested: Nesting) -> Step:
         if stages_outputs and movable(out):
             placed[out.buffer] = size
         # The call may overwrite its buffer, so an input goes there only if nothing else needs it.
-        spent = timeline.last[x.buffer] == now and readers[x.buffer] == 1
+        spent = timeline.last[x.buffer] == now and repeated.get(x.buffer, 1) == 1
         if stages_inputs and spent and movable(x):
             placed[x.buffer] = size
         size += (out if stages_outputs else x).spec.nbytes
@@ -103,10 +99,6 @@ def _with_staging(step: Step, timeline: Timeline, nested: Nesting) -> Step:
     return replace(step, staging=staging.whole())
 
 
-def _aligned_size(buffer: Buffer) -> int:
-    return aligned(buffer.spec.nbytes)
-
-
 class _Arena:
     """A best-fit allocator that joins neighbouring gaps."""
 
@@ -115,19 +107,22 @@ class _Arena:
         self._by_length: list[tuple[int, int]] = []
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
+        self._in_use: dict[int, int] = {}
 
     def allocate(self, length: int) -> int:
         index = bisect_left(self._by_length, (length, 0))
         fits = index < len(self._by_length)
         start = self._by_length[index][1] if fits else self._start_of.get(self.size, self.size)
         end = self._close_gap(start) if start in self._end_of else start
-        if start + length < end:
-            self._open_gap(start + length, end)
-        self.size = max(self.size, start + length)
+        self._in_use[start] = stop = start + length
+        if stop < end:
+            self._open_gap(stop, end)
+        elif stop > self.size:
+            self.size = stop
         return start
 
-    def free(self, start: int, length: int) -> None:
-        end = start + length
+    def free(self, start: int) -> None:
+        end = self._in_use.pop(start)
         if end in self._end_of:
             end = self._close_gap(end)
         if start in self._start_of:

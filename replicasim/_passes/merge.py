@@ -10,15 +10,13 @@ from replicasim._program.program import Block, Program, Step
 
 def merge_class(step: Step, options: Options) -> Hashable:
     """What collectives must share to merge, or None for a step that is to be left alone."""
-    op = step.op
-    if step.shared or not (
-        op.traffic and step.grouping and op.merge_key and op.traffic.kind in options.merge_kinds
-    ):
+    traffic = step.op.traffic
+    if not traffic or traffic.kind not in options.merge_kinds or step.shared or not step.grouping:
         return None
     names = (step.inputs[0].name, step.outputs[0].name)
     if options.merge_only is not None and not any(name in options.merge_only for name in names):
         return None
-    return op.merge_key, step.inputs[0].spec.dtype, step.bucket
+    return (key, step.inputs[0].spec.dtype, step.bucket) if (key := step.op.merge_key) else None
 
 
 def whole_bytes(step: Step) -> int:
@@ -32,7 +30,7 @@ def merge(program: Program) -> Program:
     def merged(block: Block) -> Iterator[Step]:
         for matching, steps in groupby(block, lambda step: merge_class(step, options)):
             if matching is None:
-                yield from (step.with_blocks(merged) for step in steps)
+                yield from steps
             else:
                 yield from map(_as_one, _runs(tuple(steps), options.merge_limit))
 

@@ -7,28 +7,30 @@ from replicasim._program.storage import Buffer, Lifetime
 
 
 def prune(program: Program) -> Program:
+    read: set[Buffer] = set()
+    # The steps not yet known to be needed. In a loop, one may prove to feed an earlier step.
+    unneeded: set[Step] = set()
     writers: defaultdict[Buffer, list[Step]] = defaultdict(list)
-    steps, pending = list(walk(program.steps)), []
-    for step in steps:
-        for view in step.outputs:
-            writers[view.buffer].append(step)
-            if view.buffer.lifetime is not Lifetime.TEMPORARY:
-                pending.append(step)
-        if _always_runs(step):
-            pending.append(step)
-
-    needed = set()
+    pending = list(walk(program.steps))
     while pending:
         step = pending.pop()
-        if step not in needed:
-            needed.add(step)
-            for view in step.inputs:
-                pending += writers.pop(view.buffer, ())
-    if needed.issuperset(steps):
+        if read.isdisjoint([view.buffer for view in step.outputs]) and not _always_runs(step):
+            unneeded.add(step)
+            for view in step.outputs:
+                writers[view.buffer].append(step)
+            continue
+        unneeded.discard(step)
+        for view in step.inputs:
+            read.add(view.buffer)
+            if view.buffer in writers:
+                pending += writers.pop(view.buffer)
+    if not unneeded:
         return program
-    return program.with_steps(lambda step: step if step in needed else None)
+    return program.with_steps(lambda step: None if step in unneeded else step)
 
 
 def _always_runs(step: Step) -> bool:
     # Users come here to see what their collectives cost, so none is hidden from them.
-    return bool(step.blocks) or step.op.effect is not None or step.op.traffic is not None
+    if step.blocks or step.op.effect is not None or step.op.traffic is not None:
+        return True
+    return any(view.buffer.lifetime is not Lifetime.TEMPORARY for view in step.outputs)

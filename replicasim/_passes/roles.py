@@ -128,7 +128,7 @@ def _without_self_copies(block: Block) -> Iterator[Step]:
         for inner in walk([step]) if step.blocks else [step]:
             for view in inner.outputs:
                 writes[view.buffer] += 1
-        yield step.with_blocks(_without_self_copies)
+        yield step
 
 
 def _held(

@@ -55,7 +55,7 @@ def assign_reorders(ir: Ir, written: Inlined) -> tuple[Inlined, Bundle]:
     """The program with every reorder filled in, and their registry."""
     program, bundle = written.program, Bundle()
     sharded = {v.name: v for v in ir.main_graph.variables if v._sharded}
-    if not sharded and not any(t.meta_shape for t in written.tensors):
+    if not sharded and not any(t._spec.meta_shape for t in written.tensors):
         return written, bundle
 
     tracer, layouts = ShardTracer(program), Layouts(program)

@@ -14,6 +14,7 @@ from replicasim._ir.spec import TensorSpec
 from replicasim._ir.traffic import Pattern
 from replicasim._program.options import Options
 from replicasim._program.storage import Buffer, View
+from replicasim._support.pickling import PickledAsCall
 from replicasim._support.source import Source
 from replicasim._support.words import role_name
 from replicasim._tiles import Reorder
@@ -52,7 +53,7 @@ class RoleSteps(Op):
 
 # Never changed, but not frozen: a frozen dataclass takes four times as long to make.
 @dataclass(eq=False, slots=True)
-class Step:
+class Step(PickledAsCall):
     """An op that reads `inputs` and writes `outputs`. An in-place op has a view in both."""
 
     op: Op
@@ -112,10 +113,19 @@ class Step:
         (x,), (out,) = self.inputs, self.outputs
         return op.effect is None and x.is_whole and out.is_whole and x.spec == out.spec
 
-    def with_blocks(self, change: Callable[[Block], Iterable[Step]]) -> Step:
-        if not self.blocks:
-            return self
-        return replace(self, blocks=tuple(tuple(change(block)) for block in self.blocks))
+
+Change = Callable[[Block], Iterable[Step]]
+
+
+def _changed(block: Block, change: Change, inner_first: bool) -> Block:
+    def inside(steps: Iterable[Step]) -> Block:
+        return tuple([_changed_in(s, change, inner_first) if s.blocks else s for s in steps])
+
+    return tuple(change(inside(block))) if inner_first else inside(change(block))
+
+
+def _changed_in(step: Step, change: Change, inner_first: bool) -> Step:
+    return replace(step, blocks=tuple([_changed(b, change, inner_first) for b in step.blocks]))
 
 
 def walk(block: Iterable[Step]) -> Iterator[Step]:
@@ -181,6 +191,8 @@ class Memory:
     persistent_bytes: int = 0
     temporary_bytes: int = 0
     scratch_bytes: int = 0
+    # The part of the persistent memory that remote buffers take.
+    remote_bytes: int = 0
 
     @property
     def nbytes(self) -> int:
@@ -245,10 +257,15 @@ class Program:
     def steps(self) -> Block:
         return self.push + self.run + self.fetch
 
-    def with_blocks(self, change: Callable[[Block], Iterable[Step]]) -> Program:
-        """The program with each block replaced; if it has roles, each block of each role."""
+    def with_blocks(self, change: Change, inner_first: bool = False) -> Program:
+        """The program with each block replaced, at any depth; if it has roles, each role's.
+
+        A step's blocks are changed as soon as `change` yields it, or else before `change` sees it.
+        """
         push, run, fetch = (
-            tuple((step.with_blocks(change) for step in block) if self.roles else change(block))
+            tuple(_changed_in(step, change, inner_first) for step in block)
+            if self.roles
+            else _changed(block, change, inner_first)
             for block in (self.push, self.run, self.fetch)
         )
         return replace(self, push=push, run=run, fetch=fetch)
@@ -260,6 +277,8 @@ class Program:
 
     def by_role(self) -> list[Program]:
         """Each role's steps, variables, streams and memory, as a program without roles."""
+        if not self.roles:
+            return [self]
         push, run, fetch = (
             {step.op.number: step.blocks[0] for step in block if isinstance(step.op, RoleSteps)}
             for block in (self.push, self.run, self.fetch)
@@ -279,7 +298,7 @@ class Program:
                 role=role,
             )
             for number, role in enumerate(self.roles)
-        ] or [self]
+        ]
 
     def with_roles(self, roles: Sequence[Role], parts: Sequence[Program]) -> Program:
         """The program in which each role has the steps and the memory of one of these parts."""
@@ -319,11 +338,7 @@ class Program:
 
     def with_steps(self, change: Callable[[Step], Step | None]) -> Program:
         """The program with each step, at any depth and in order, replaced, or dropped for None."""
-
-        def changed(block: Block) -> Iterator[Step]:
-            return (step.with_blocks(changed) for step in map(change, block) if step)
-
-        return self.with_blocks(changed)
+        return self.with_blocks(lambda block: filter(None, map(change, block)))
 
 
 def joined_groups(groupings: Iterable[Grouping]) -> list[list[int]]:

@@ -6,12 +6,17 @@ import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import lru_cache
+from typing import NamedTuple
 
 from replicasim._ir.locations import Placement
 from replicasim._ir.op import ViewOp
 from replicasim._ir.spec import TensorSpec
 from replicasim._support.arrays import Array, Shape
+from replicasim._support.pickling import PickledAsCall
 from replicasim.ops._indexing.shape import Reshape
+
+# Layers repeat, so most views have the same spec as an earlier one.
+_spec = lru_cache(maxsize=4096)(TensorSpec)
 
 
 class Lifetime(Enum):
@@ -31,7 +36,7 @@ def aligned(nbytes: int) -> int:
 
 
 @dataclass(eq=False, slots=True)
-class Buffer:
+class Buffer(PickledAsCall):
     """One storage. Hazards and liveness are per buffer."""
 
     name: str
@@ -44,9 +49,13 @@ class Buffer:
     def whole(self) -> View:
         return View(self, Window.dense(self.spec.shape), self.name, self.spec)
 
+    def part(self, window: Window, name: str | None = None) -> View:
+        """For lowered steps only, since it keeps no path."""
+        return View(self, window, name or self.name, _spec(window.shape, self.spec.dtype))
 
-@dataclass(frozen=True, slots=True)
-class Window:
+
+# A tuple, since those are compared and hashed without a call of Python code.
+class Window(NamedTuple):
     """Some elements of a flat array, as NumPy describes them, but counted in elements."""
 
     shape: Shape
@@ -70,40 +79,56 @@ class Window:
 
     @property
     def is_dense(self) -> bool:
-        in_order = self.strides == Window.dense(self.shape).strides
-        return in_order or [stride for _, stride in self.runs()] in ([], [1])
+        return _is_dense(self.shape, self.strides)
 
     def reshape(self, shape: Shape, /) -> Window | None:
         if 0 in shape:
             return Window.dense(shape)
-        runs = iter(self.runs())
-        strides, left, step = [], 1, 1
-        for extent in shape:
-            if left == 1 and extent > 1:
-                left, step = next(runs)
-            if left % extent:
-                return None
-            left //= extent
-            strides.append(left * step)
-        return Window(shape, tuple(strides), self.offset)
+        strides = _reshaped(self.shape, self.strides, shape)
+        return None if strides is None else Window(shape, strides, self.offset)
 
     def transpose(self, permutation: Shape, /) -> Window:
         shape = tuple(self.shape[axis] for axis in permutation)
         return Window(shape, tuple(self.strides[axis] for axis in permutation), self.offset)
 
-    def __getitem__(self, slices: tuple[slice, ...], /) -> Window:
-        kept = [range(extent)[key] for extent, key in zip(self.shape, slices, strict=True)]
-        shape = tuple(map(len, kept))
+    def __getitem__(self, slices: tuple[slice, ...], /) -> Window:  # type: ignore[override]
+        return self.sliced(slices)
+
+    def sliced(self, slices: tuple[slice, ...]) -> Window:
+        shape, strides, offset = [], [], self.offset
+        for extent, stride, key in zip(self.shape, self.strides, slices, strict=True):
+            kept = range(extent)[key]
+            shape.append(len(kept))
+            strides.append(kept.step * stride)
+            offset += kept.start * stride
         if 0 in shape:
-            return Window.dense(shape)
-        axes = list(zip(kept, self.strides, strict=True))
-        offset = self.offset + sum(r.start * stride for r, stride in axes)
-        return Window(shape, tuple(r.step * stride for r, stride in axes), offset)
+            return Window.dense(tuple(shape))
+        return Window(tuple(shape), tuple(strides), offset)
+
+
+@lru_cache(maxsize=4096)
+def _is_dense(shape: Shape, strides: Shape) -> bool:
+    in_order = strides == Window.dense(shape).strides
+    return in_order or [stride for _, stride in Window(shape, strides).runs()] in ([], [1])
+
+
+@lru_cache(maxsize=4096)
+def _reshaped(old: Shape, old_strides: Shape, shape: Shape) -> Shape | None:
+    runs = iter(Window(old, old_strides).runs())
+    strides, left, step = [], 1, 1
+    for extent in shape:
+        if left == 1 and extent > 1:
+            left, step = next(runs)
+        if left % extent:
+            return None
+        left //= extent
+        strides.append(left * step)
+    return tuple(strides)
 
 
 # Never changed, but not frozen: a frozen dataclass takes four times as long to make.
 @dataclass(unsafe_hash=True, slots=True)
-class View:
+class View(PickledAsCall):
     """A step's operand. Two views are equal when they are the same elements."""
 
     buffer: Buffer
@@ -140,14 +165,14 @@ class View:
         return None if window is None else self._with(window)
 
     def __getitem__(self, slices: tuple[slice, ...], /) -> View:
-        return self._with(self.window[slices])
+        return self._with(self.window.sliced(slices))
 
     def transpose(self, permutation: Shape, /) -> View:
         return self._with(self.window.transpose(permutation))
 
     def _with(self, window: Window) -> View:
         """For lowered steps only, since it keeps no path."""
-        return View(self.buffer, window, self.name, TensorSpec(window.shape, self.spec.dtype))
+        return View(self.buffer, window, self.name, _spec(window.shape, self.spec.dtype))
 
     def through(self, op: ViewOp, name: str, spec: TensorSpec) -> View | None:
         """The view that `op` takes of this one, or None if strides cannot express it."""

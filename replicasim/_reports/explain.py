@@ -86,7 +86,7 @@ def _mismatch(step: Step, other: Step, options: Options) -> str | None:
 
 def _obstacle(
     block: Block,
-    before: list[set[int]],
+    before: list[list[int]],
     earlier: int,
     later: int,
     options: Options,
@@ -101,7 +101,7 @@ def _obstacle(
             if step.shared:
                 return f"{step.op.label} {place(step)}, which another role shares, is between them"
             return f"it depends on that one{through}"
-        found = [p for p in before[position] if p > earlier and p not in seen]
+        found = sorted({p for p in before[position] if p > earlier} - seen)
         seen.update(found)
         pending += found
 

@@ -160,7 +160,7 @@ def test_the_bound_holds_on_generated_programs(contiguate):
 
 def test_the_search_plans_each_step_only_a_few_times(monkeypatch):
     planned, plan = [], buckets.finish
-    monkeypatch.setattr(buckets, "finish", lambda p: planned.append(len(p.run)) or plan(p))
+    monkeypatch.setattr(buckets, "finish", lambda p, *a: planned.append(len(p.run)) or plan(p, *a))
 
     def build():
         # No two layers are alike.
@@ -174,7 +174,7 @@ def test_the_search_plans_each_step_only_a_few_times(monkeypatch):
 
 def test_a_large_bucket_is_measured_in_parts(monkeypatch):
     planned, plan = [], buckets.finish
-    monkeypatch.setattr(buckets, "finish", lambda p: planned.append(len(p.run)) or plan(p))
+    monkeypatch.setattr(buckets, "finish", lambda p, *a: planned.append(len(p.run)) or plan(p, *a))
     monkeypatch.setattr(buckets, "_MOST_MEASURED", 8)
 
     def build():

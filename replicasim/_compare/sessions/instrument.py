@@ -97,7 +97,7 @@ class Tapped:
             if step.op.draws:
                 for seed in (view for view in step.inputs if view.spec.dtype is dtypes.uint32):
                     yield self._keep(Tap(step, seed, has_values=True, is_seed=True))
-            yield step.with_blocks(self._tapped)
+            yield step
             for view in _results(step):
                 fits = self.largest is None or view.spec.nelms <= self.largest
                 streams = bool(step.op.stream_read or step.op.stream_written)
@@ -188,7 +188,7 @@ class _Widening:
                 moves = self._constant(narrow.buffer, np.zeros(()), np.ones(())).whole()
                 yield Step(Nudge(), (narrow, moves), outputs, step.source)
             else:
-                yield replace(step, inputs=inputs, outputs=outputs).with_blocks(self.block)
+                yield replace(step, inputs=inputs, outputs=outputs)
 
 
 def _wide(spec: TensorSpec) -> TensorSpec:

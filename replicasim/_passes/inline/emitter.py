@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from replicasim._ir.locations import Placement
@@ -34,7 +34,7 @@ class Emitter:
         finally:
             self.steps = outer
 
-    def emit(self, op: Op, inputs: Sequence[View], outputs: Sequence[View]) -> None:
+    def emit(self, op: Op, inputs: Iterable[View], outputs: Iterable[View]) -> None:
         self.steps.append(Step(op, tuple(inputs), tuple(outputs), self.source))
 
     def copy(
@@ -61,7 +61,7 @@ class Emitter:
 
     def read(self, value: Value) -> View:
         """A view with `value`'s elements as they are now; for an indirect one, of a copy."""
-        return self._gather(value, {})
+        return value if isinstance(value, View) else self._gather(value, {})
 
     def _gather(self, value: Value, gathered: dict[Indirect, View]) -> View:
         if isinstance(value, View):

@@ -40,7 +40,8 @@ def inline(ir: Ir, options: Options) -> Inlined:
     for node in ir.main_graph._nodes:
         inliner.steps = blocks.get(node.execution, run)
         inliner.lower(node, scope)
-    _keep_between_blocks([push, run, fetch])
+    if push or fetch:
+        _keep_between_blocks([push, run, fetch])
 
     effects = {step.op.effect for step in walk([*push, *run, *fetch])}
 
@@ -86,14 +87,14 @@ class _Inliner(Emitter):
     def lower(self, node: Node, scope: Scope) -> None:
         self.source = node.source
         try:
-            op = node.op.prepare(self.ir, *(t.spec for t in node.inputs))
+            op = node.op.prepare(self.ir, *[t._spec for t in node.inputs])
             inputs = [scope.get(t) or self.allocations.view_of(t) for t in node.inputs]
             if not op.graphs:
-                results = self._lower_op(node, op, inputs)
-            elif self._open_graphs.intersection(op.graphs):
+                self._define(scope, node.outputs, self._lower_op(node, op, inputs))
+                return
+            if self._open_graphs.intersection(op.graphs):
                 raise ProgramError("a graph cannot call itself.")
-            else:
-                allow_depth(len(self._open_graphs) + 1)
+            allow_depth(len(self._open_graphs) + 1)
         except ProgramError as cause:
             raise op_error(node.op.label, cause, node.inputs, node.source) from None
 
@@ -101,14 +102,15 @@ class _Inliner(Emitter):
             results = self._repeat(node, op, inputs)
         elif isinstance(op, Invocation):
             results = self._call(node, op, inputs)
-        elif isinstance(op, Conditional):
+        else:
+            assert isinstance(op, Conditional)
             results = self._conditional(node, op, inputs)
         self._define(scope, node.outputs, results)
 
     def _define(self, scope: Scope, tensors: Sequence[Tensor], values: Sequence[Value]) -> None:
         for t, value in zip(tensors, values, strict=True):
-            if value.name != t.name or value.spec is not t.spec:
-                value = renamed(value, t.name, t.spec)
+            if value.name != t._name or value.spec is not t._spec:
+                value = renamed(value, t._name, t._spec)
             scope[t] = value
             self.tensors.setdefault(t, value)
 
@@ -138,7 +140,7 @@ class _Inliner(Emitter):
                 )
             ]
         results = _fresh(node)
-        self.emit(op, [self.read(value) for value in inputs], results)
+        self.emit(op, map(self.read, inputs), results)
         return results
 
     def _overwrite(self, op: Op, target: Value, others: Sequence[Value]) -> Value:
@@ -215,4 +217,4 @@ class _Inliner(Emitter):
 
 
 def _fresh(node: Node) -> list[View]:
-    return [temporary(t.name, t.spec, t._placement or node.placement) for t in node.outputs]
+    return [temporary(t._name, t._spec, t._placement or node.placement) for t in node.outputs]

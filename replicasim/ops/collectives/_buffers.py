@@ -5,7 +5,7 @@ A buffer is a matrix: one row, or a row for each member, and a run of columns fo
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,7 @@ from replicasim._tiles import Reorder
 from replicasim.dtypes import dtype
 
 
-@dataclass(frozen=True)
-class Split:
+class Split(NamedTuple):
     """How a tensor is cut into rows: along an axis, or else by the balanced reorder.
 
     Along axis 0 it is cut as if flat, and zeros pad the last rows.
@@ -46,7 +45,8 @@ class Split:
 
     def unpack(self, lowering: Lowering, out: Operand, rows: Operand) -> None:
         # A remote buffer may be longer than the shards that it holds.
-        rows = rows[:, : self.width(out.spec)]
+        if (width := self.width(out.spec)) < rows.spec.shape[1]:
+            rows = rows[:, :width]
         if self.is_reshape(out.spec):
             lowering.copy(out.reshape(rows.spec.shape), rows)
         else:
@@ -115,7 +115,7 @@ def reorder_cost(reorder: Reorder, whole: TensorSpec, members: range) -> Cost:
 def columns(buffer: Operand, widths: Iterable[int]) -> Iterator[Operand]:
     start = 0
     for width in widths:
-        yield buffer[:, start : start + width]
+        yield buffer if 0 < width == buffer.spec.shape[1] else buffer[:, start : start + width]
         start += width
 
 

@@ -68,11 +68,13 @@ class Collective(Grouped):
     per_tensor: ClassVar[tuple[str, ...]] = ()
     # Every kind that is defined.
     kinds: ClassVar[list[str]] = []
+    _common: ClassVar[list[str]]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "kind" in vars(cls):
             Collective.kinds.append(cls.kind)
+        cls._common = [f.name for f in fields(cls) if f.compare and f.name not in cls.per_tensor]
 
     @property
     def splits(self) -> tuple[Split, Split]:
@@ -110,8 +112,7 @@ class Collective(Grouped):
 
     @property
     def merge_key(self) -> Hashable:
-        common = (f.name for f in fields(self) if f.compare and f.name not in self.per_tensor)
-        return self.kind, *(getattr(self, name) for name in common)
+        return self.kind, *[getattr(self, name) for name in self._common]
 
     def merged(self, ops: Sequence[Any]) -> Op:
         return Merged(self.grouping, tuple(ops))
@@ -170,7 +171,8 @@ def _lower_together(
     """Pack, exchange and unpack. A lone tensor that is already in form is its own buffer."""
     first, dtype = ops[0], inputs[0].spec.dtype
     wire, (stages_inputs, stages_outputs) = first.wire_dtype(dtype), first.staged(dtype)
-    widths = [op.splits[0].width(x.spec) for op, x in zip(ops, inputs, strict=True)]
+    sends, receives = zip(*[op.splits for op in ops], strict=True)
+    widths = [split.width(x.spec) for split, x in zip(sends, inputs, strict=True)]
 
     def itself(split: Split, tensor: Operand) -> Operand | None:
         shape = split.rows, widths[0]
@@ -181,16 +183,16 @@ def _lower_together(
         shape, staging = (split.rows, sum(widths)), lowering.staging
         return staging.reshape(shape) if staging and is_staged else lowering.scratch(shape, wire)
 
-    send, receive = first.splits
-    received = itself(receive, outputs[0]) or separate(receive, stages_outputs)
-    sent = None if first.overwrites_sent(dtype) else itself(send, inputs[0])
-    sent = sent or (received if first.in_place else separate(send, stages_inputs))
-    for op, x, rows in zip(ops, inputs, columns(sent, widths), strict=True):
-        op.splits[0].pack(lowering, rows, x)
-    members = list(zip(ops, columns(received, widths), strict=True))
-    first.exchange(lowering, received, sent, members)
-    for out, (op, rows) in zip(outputs, members, strict=True):
-        op.splits[1].unpack(lowering, out, rows)
+    received = itself(receives[0], outputs[0]) or separate(receives[0], stages_outputs)
+    sent = None if first.overwrites_sent(dtype) else itself(sends[0], inputs[0])
+    sent = sent or (received if first.in_place else separate(sends[0], stages_inputs))
+    arriving = list(columns(received, widths))
+    leaving = arriving if sent is received else columns(sent, widths)
+    for split, rows, x in zip(sends, leaving, inputs, strict=True):
+        split.pack(lowering, rows, x)
+    first.exchange(lowering, received, sent, list(zip(ops, arriving, strict=True)))
+    for split, out, rows in zip(receives, outputs, arriving, strict=True):
+        split.unpack(lowering, out, rows)
 
 
 def grouping_of(group: ReplicaGrouping | None) -> Grouping:

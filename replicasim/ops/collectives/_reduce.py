@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import field, replace
+from functools import cache
 
 from replicasim import dtypes, ops
 from replicasim._ir.grouping import Grouping, ReplicaGrouping
@@ -36,6 +37,11 @@ LINEAR = (Reduction.ADD, Reduction.MEAN)
 LARGEST_RESULT = 30 * 2**20
 
 
+@cache
+def _wire_dtype(reduction: Reduction, dtype: dtypes.dtype) -> dtypes.dtype:
+    return dtypes.dtype.as_dtype(wire_for(reduction, dtype.as_numpy(), False).dtype)
+
+
 class Reducing(Collective):
     """A collective that reduces. Its `exchange` is `encode`, a `message`, and then `decode`."""
 
@@ -52,7 +58,7 @@ class Reducing(Collective):
         return self.reduction.value
 
     def wire_dtype(self, dtype: dtypes.dtype) -> dtypes.dtype:
-        return dtypes.dtype.as_dtype(wire_for(self.reduction, dtype.as_numpy(), False).dtype)
+        return _wire_dtype(self.reduction, dtype)
 
     def overwrites_sent(self, dtype: dtypes.dtype) -> bool:
         return wire_for(self.reduction, dtype.as_numpy(), False).needs_encoding

@@ -86,7 +86,7 @@ def narrowed(step, size):
 def with_replaced(compiled, old, new):
     def change(block):
         for step in block:
-            yield from new if step is old else [step.with_blocks(change)]
+            yield from new if step is old else [step]
 
     program = compiled.written.program.with_blocks(change)
     return replace(compiled, written=compiled.written._replace(program=program))
