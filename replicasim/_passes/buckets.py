@@ -13,7 +13,7 @@ from itertools import accumulate
 from replicasim._analysis.lifetimes import Timeline
 from replicasim._ir.op import Op
 from replicasim._passes.contiguate import contiguate
-from replicasim._passes.finish import finish
+from replicasim._passes.finish import finish, finished_peak
 from replicasim._passes.memory import least_bytes, peak_bytes
 from replicasim._passes.merge import merge, merge_class, whole_bytes
 from replicasim._program.program import Block, Program, Step, walk
@@ -73,7 +73,7 @@ class _Bound:
                 return False
             # Planning the unmerged program takes long, and most programs fit well without.
             self._baseline = (
-                peak_bytes(finish(self._unmerged, self.timeline))
+                finished_peak(self._unmerged, self.timeline)
                 if self._measures
                 else least_bytes(self.timeline)
             )
@@ -171,7 +171,7 @@ def _growth(part: Program) -> int:
     # A call's buffer is held from its first member's producer, which may lie before the part.
     sizes = [[*map(whole_bytes, step.merged)] for step in merged.run if step.merged]
     staged = max((sum(members) - min(members) for members in sizes), default=0)
-    return max(staged, peak_bytes(finish(merged)) - peak_bytes(finish(part)))
+    return max(staged, finished_peak(merged) - finished_peak(part))
 
 
 def _most(fits: Callable[[int], bool], guess: int, limit: int) -> int:

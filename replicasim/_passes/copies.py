@@ -1,7 +1,6 @@
 """Remove each copy that no write can expose, so that its readers use the original."""
 
 from bisect import bisect_right
-from collections import defaultdict
 from dataclasses import replace
 
 from replicasim._analysis.lifetimes import Timeline
@@ -20,13 +19,13 @@ def remove_copies(program: Program) -> Program:
         return program
     timeline = Timeline(program.steps)
     # By path, since of two ways to the same elements only one may work on a strided original.
-    views: defaultdict[Buffer, dict[tuple[ViewOp, ...], View]] = defaultdict(dict)
+    views: dict[Buffer, dict[tuple[ViewOp, ...], View]] = {c.outputs[0].buffer: {} for c in copies}
     writes: _Writes = {view.buffer: [] for step in copies for view in step.operands}
-    # Only steps that use a copy's buffer can change.
+    # Only steps that use a copy can change.
     affected = set()
     for step in steps:
         for view in step.inputs + step.outputs:
-            if view.buffer in writes:
+            if view.buffer in views:
                 affected.add(step)
                 if view.path:
                     views[view.buffer][view.path] = view

@@ -5,7 +5,7 @@ kernel gets copies around it for operands that it cannot take as they are: 16-bi
 that are not contiguous. A collective becomes its packing, MPI calls and unpacking.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +13,7 @@ from replicasim._ir.op import Copy, Move, Op
 from replicasim._ir.replica import MESSAGE_LIMIT
 from replicasim._ir.spec import TensorSpec
 from replicasim._native.chain import Chains
-from replicasim._program.program import Program, Step
+from replicasim._program.program import Program, Step, walk
 from replicasim._program.storage import Buffer, Lifetime, View, aligned
 from replicasim._support.arrays import Shape
 from replicasim.dtypes import bfloat16, dtype, float64
@@ -27,6 +27,20 @@ def lower(program: Program) -> Program:
     program = program.with_steps(lowering.lowered)
     memory = replace(program.memory, offsets=lowering.offsets, scratch_bytes=lowering.size)
     return replace(program, memory=memory)
+
+
+def scratch_bytes(planned: Program) -> int:
+    """The scratch that `lower` would use. Collectives take longest, and most are alike."""
+
+    def outline(step: Step) -> Hashable:
+        operands = [(view.window, view.spec.dtype) for view in step.operands]
+        return step.op, step.staging is None, *operands
+
+    distinct = {outline(s) if s.op.over and not s.merged else s: s for s in walk(planned.steps)}
+    lowering = _Lowering(planned)
+    for step in distinct.values():
+        lowering.lowered(step)
+    return lowering.size
 
 
 def is_bfloat16_product(step: Step) -> bool:

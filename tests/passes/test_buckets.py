@@ -1,16 +1,19 @@
 """Merging stays within its bound on peak memory."""
 
+import gc
+
 import numpy as np
 import pytest
 
 import replicasim as rs
 from replicasim import ops
 from replicasim._cost.work import workload
-from replicasim._passes import buckets
+from replicasim._passes import buckets, finish
 from replicasim._passes.memory import peak_bytes
 from replicasim._passes.pipeline import compile_ir
-from replicasim._program.program import walk
+from replicasim._program.program import Step, walk
 from replicasim._reports.explain import explain
+from replicasim._support.garbage import collector_paused
 from replicasim.ops.collectives import replicated_all_gather as all_gather
 from replicasim.ops.collectives import replicated_all_reduce as all_reduce
 from tests.harness import store
@@ -158,10 +161,46 @@ def test_the_bound_holds_on_generated_programs(contiguate):
     assert cut_and_merged
 
 
-def test_the_search_plans_each_step_only_a_few_times(monkeypatch):
-    planned, plan = [], buckets.finish
-    monkeypatch.setattr(buckets, "finish", lambda p, *a: planned.append(len(p.run)) or plan(p, *a))
+@pytest.fixture
+def planned(monkeypatch):
+    """The number of steps in each program that is given a memory plan."""
+    sizes, plan = [], finish.plan_memory
+    monkeypatch.setattr(finish, "plan_memory", lambda p, t: sizes.append(len(p.run)) or plan(p, t))
+    return sizes
 
+
+def test_a_program_that_is_only_measured_has_the_peak_of_the_finished_one():
+    scratch = []
+
+    def check(recipe):
+        for reproducible in (False, True):
+            stages = compile_ir(recipe.build().ir, rs.Options(reproducible=reproducible))
+            for part in stages.unmerged.by_role():
+                finished = finish.finish(part)
+                assert finish.finished_peak(part) == peak_bytes(finished)
+                scratch.append(finished.memory.scratch_bytes)
+
+    for_all(recipes(4, shards=True), check, 20)
+    assert any(scratch)
+
+
+def test_calls_that_cannot_fit_are_not_planned(planned):
+    steps = len(compiled(neighbours, 8, merge=False).run)
+    planned.clear()
+    program = compiled(neighbours, 8)
+    assert len(program.run) > 1
+    assert planned[0] == steps
+
+
+def test_the_search_leaves_nothing_for_the_garbage_collector():
+    gc.collect()
+    with collector_paused():
+        before = sum(type(thing) is Step for thing in gc.get_objects())
+        assert len(exchanges(compiled(lambda: data_parallel(batch=256), 8))) > 1
+        assert sum(type(thing) is Step for thing in gc.get_objects()) == before
+
+
+def test_the_search_plans_each_step_only_a_few_times(planned):
     def build():
         # No two layers are alike.
         (shard,) = shards(1)
@@ -172,9 +211,7 @@ def test_the_search_plans_each_step_only_a_few_times(monkeypatch):
     assert steps < sum(planned) < 25 * steps
 
 
-def test_a_large_bucket_is_measured_in_parts(monkeypatch):
-    planned, plan = [], buckets.finish
-    monkeypatch.setattr(buckets, "finish", lambda p, *a: planned.append(len(p.run)) or plan(p, *a))
+def test_a_large_bucket_is_measured_in_parts(planned, monkeypatch):
     monkeypatch.setattr(buckets, "_MOST_MEASURED", 8)
 
     def build():

@@ -36,10 +36,9 @@ def inline(ir: Ir, options: Options) -> Inlined:
         ExecutionContext.WeightsFromHostFragment: push,
         ExecutionContext.WeightsToHostFragment: fetch,
     }
-    scope: Scope = {}
     for node in ir.main_graph._nodes:
         inliner.steps = blocks.get(node.execution, run)
-        inliner.lower(node, scope)
+        inliner.lower(node, inliner.tensors)
     if push or fetch:
         _keep_between_blocks([push, run, fetch])
 
