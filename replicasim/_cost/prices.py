@@ -22,10 +22,6 @@ def style_of(kernels: str) -> Style:
     return STYLES[kernels]
 
 
-def describe_kernels(kernels: str) -> str:
-    return style_of(kernels).description
-
-
 def peak_seconds(charge: Charge, machine: Accelerator) -> float:
     """The time of its flops at their dtype's peak."""
     work = charge.work

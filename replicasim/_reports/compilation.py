@@ -113,7 +113,7 @@ class Compilation:
 
     def __repr__(self) -> str:
         program = self._compiled.executable
-        run = totals(program, program.run)
+        run = totals(program.run)
         return (
             f"<Compilation for {counted(self.replicas, 'replica')}: {counted(run.steps, 'step')}, "
             f"{counted(run.mpi_calls, 'MPI call')} of {byte_size(run.mpi_bytes)} in all, "

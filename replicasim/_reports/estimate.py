@@ -42,7 +42,7 @@ def _with_mpi_calls(figures: Json, program: Program) -> Json:
     """The calls that replicasim itself would make to run the program."""
     wholes = [(figures, program), *zip(figures["roles"], program.by_role(), strict=False)]
     for entry, part in wholes:
-        counts = totals(part, part.run)
+        counts = totals(part.run)
         entry |= {"mpi_calls": counts.mpi_calls, "mpi_bytes": counts.mpi_bytes}
     return figures
 
@@ -81,7 +81,7 @@ def _overall(roles: list[Json]) -> Json:
 
 
 def _figures(program: Program, machine: Machine) -> Json:
-    load, counts = workload(program), totals(program, program.run)
+    load, counts = workload(program), totals(program.run)
     seconds = timing(load, machine)
     return {
         "step_seconds": seconds.total,

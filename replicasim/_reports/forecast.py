@@ -2,7 +2,7 @@
 
 from replicasim import dtypes
 from replicasim._cost.accelerator import Accelerator
-from replicasim._cost.prices import describe_kernels
+from replicasim._cost.prices import style_of
 from replicasim._cost.simulation import RoleTime, Simulation
 from replicasim._cost.timeline.memory import MemorySplit
 from replicasim._ir.about import About
@@ -118,7 +118,7 @@ class Forecast:
 def assumptions(machine: Accelerator, kernels: str, overlap: str) -> list[str]:
     return [
         *machine.assumptions(),
-        describe_kernels(kernels),
+        style_of(kernels).description,
         _OVERLAPS[overlap],
         "No device lags, loading data takes no time, and a branch takes its costlier side.",
     ]

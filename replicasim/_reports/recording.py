@@ -146,7 +146,7 @@ class Recording:
         totals = self.totals.setdefault(program.replicas, Totals(program.replicas))
         return SessionRecord(
             self._session_count,
-            list(describe_steps(program, program.steps, {})) if self.limit else [],
+            list(describe_steps(program.steps, {})) if self.limit else [],
             [step.op.over for step in walk(program.steps)],
             totals.admit(program),
             {r: number for number, role in enumerate(program.roles) for r in role.members},

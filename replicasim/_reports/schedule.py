@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from replicasim._ir.grouping import Grouping
 from replicasim._passes.lower import lower
-from replicasim._program.program import Block, Branch, Program, RoleSteps, Step
+from replicasim._program.program import Block, Branch, RoleSteps, Step
 from replicasim._program.storage import View
 from replicasim._reports.explain import explain
 
@@ -28,14 +28,14 @@ class Totals(NamedTuple):
     mpi_bytes: int = 0
 
 
-def totals(program: Program, block: Block) -> Totals:
+def totals(block: Block) -> Totals:
     if block and isinstance(block[0].op, RoleSteps):
-        roles = [totals(program, step.blocks[0]) for step in block]
+        roles = [totals(step.blocks[0]) for step in block]
         return Totals(*map(max, zip(*roles, strict=True)))
     steps = calls = nbytes = 0
     for step in block:
         own = step.mpi_calls
-        nested = [totals(program, inner) for inner in step.blocks] or [Totals()]
+        nested = [totals(inner) for inner in step.blocks] or [Totals()]
         times = 1 if step.op.repeats is None else step.op.repeats
         steps += 1 + times * max(inner.steps for inner in nested)
         calls += len(own) + times * max(inner.mpi_calls for inner in nested)
@@ -50,10 +50,10 @@ def schedule(compiled: Compiled, explained: bool = False) -> Json:
     program = compiled.executable
     reasons = explain(program) if explained else {}
     stages = lower(compiled.unmerged), compiled.program, program
-    before, after, fused = (totals(stage, stage.run) for stage in stages)
+    before, after, fused = (totals(stage.run) for stage in stages)
 
     def numbered(block: Block) -> list[Json]:
-        steps = describe_steps(program, block, reasons)
+        steps = describe_steps(block, reasons)
         return [step | {"index": index} for index, step in enumerate(steps)]
 
     return {
@@ -71,7 +71,7 @@ def schedule(compiled: Compiled, explained: bool = False) -> Json:
             {
                 "replicas": list(part.members),
                 "variables": [slot.name for slot in part.variables],
-                **totals(part, part.run)._asdict(),
+                **totals(part.run)._asdict(),
             }
             for part in program.by_role()
             if part.role
@@ -80,7 +80,6 @@ def schedule(compiled: Compiled, explained: bool = False) -> Json:
 
 
 def describe_steps(
-    program: Program,
     block: Block,
     reasons: dict[Step, str],
     depth: int = 0,
@@ -96,17 +95,12 @@ def describe_steps(
         entry["parts"] = [part.op.label for part in step.parts or ()]
         if step in reasons:
             entry["not_merged"] = reasons[step]
-        if step.op.repeats is not None:
-            yield entry | {"count": step.op.repeats}
-            inside = times * step.op.repeats
-            yield from describe_steps(program, step.blocks[0], reasons, depth + 1, inside)
-        else:
-            yield entry
-        if isinstance(step.op, RoleSteps):
-            yield from describe_steps(program, step.blocks[0], reasons, depth + 1, times)
-        if isinstance(step.op, Branch):
-            for side, inner in zip(("then", "else"), step.blocks, strict=True):
-                yield from describe_steps(program, inner, reasons, depth + 1, times, side)
+        repeats = step.op.repeats
+        yield entry if repeats is None else entry | {"count": repeats}
+        inside = times if repeats is None else times * repeats
+        sides = ("then", "else") if isinstance(step.op, Branch) else (None,)
+        for side, inner in zip(sides, step.blocks, strict=False):
+            yield from describe_steps(inner, reasons, depth + 1, inside, side)
 
 
 def _describe(step: Step) -> Json:

@@ -8,9 +8,9 @@ from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import Variable
 from replicasim._passes.pipeline import Compiled
 from replicasim._program.program import Program, walk
-from replicasim._reports.page.steps import Numbering
 from replicasim._reports.schedule import Json, describe_grouping
 from replicasim._reports.tiles import IpuMemory, TileReport
+from replicasim._tiles.cover import Cover
 
 # These bound the page's size, whatever the program's.
 MOST_GROUPINGS = 48
@@ -60,7 +60,7 @@ def tensors(ir: Ir, compiled: Compiled, tiles: TileReport, chosen: Tensor | None
         dict.fromkeys([*filter(None, [chosen]), *variables, *compiled.written.tensors]),
         key=lambda t: (t is not chosen, not isinstance(t, Variable), -t.spec.nelms),
     )
-    covers, pieces = Numbering(), 0
+    covers, pieces = dict[Cover, int](), 0
     listed: list[Json] = []
     for t in ranked[:MOST_TENSORS]:
         try:
@@ -81,7 +81,7 @@ def tensors(ir: Ir, compiled: Compiled, tiles: TileReport, chosen: Tensor | None
                 "shape": t.shape,
                 "dtype": t.dtype.name,
                 "bytes": t.spec.nbytes,
-                "layout": [covers[mapping._cover], mapping._first_tile],
+                "layout": [covers.setdefault(mapping._cover, len(covers)), mapping._first_tile],
                 "shards": group.reorder.shards if group else 0,
                 "isShard": bool(group) and not is_whole,
             }

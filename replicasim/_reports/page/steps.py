@@ -4,20 +4,13 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
+from replicasim._cost.timeline.script import Table
 from replicasim._passes.lower import lower
 from replicasim._passes.pipeline import Compiled
 from replicasim._program.program import Program, Step
 from replicasim._reports.explain import explain
 from replicasim._reports.schedule import Json, describe_steps
 from replicasim._support.source import Source
-
-
-class Numbering(dict[Any, int]):
-    """Gives each key the next number when it is first looked up."""
-
-    def __missing__(self, key: Hashable) -> int:
-        self[key] = len(self)
-        return self[key]
 
 
 def packed_schedules(compiled: Compiled) -> Json:
@@ -30,25 +23,25 @@ def packed_schedules(compiled: Compiled) -> Json:
         "after": after,
         "steps": packer.steps,
         "reasons": packer.reasons,
-        "traits": [dict(traits) for traits in packer.traits],
-        "tensors": list(packer.tensors),
-        "texts": list(packer.texts),
+        "traits": [dict(traits) for traits in packer.traits.entries],
+        "tensors": packer.tensors.entries,
+        "texts": packer.texts.entries,
     }
 
 
 class _Packer:
     def __init__(self) -> None:
-        self.texts, self.tensors, self.traits = Numbering(), Numbering(), Numbering()
+        self.texts, self.tensors, self.traits = Table[Any](), Table[Any](), Table[Any]()
         # Traits, source, bytes, inputs and outputs; then, for an MPI step, calls and members.
         self.steps: list[list[Any]] = []
         self.reasons: dict[int, int] = {}
-        self._numbers = Numbering()
+        self._numbers = Table[Any]()
         self._seen: Counter[Hashable] = Counter()
 
     def blocks(self, program: Program, reasons: dict[Step, str]) -> list[list[int]]:
         self._seen.clear()
         return [
-            [self._number(entry) for entry in describe_steps(program, block, reasons)]
+            [self._number(entry) for entry in describe_steps(block, reasons)]
             for block in (program.push, program.run, program.fetch)
         ]
 
@@ -58,23 +51,24 @@ class _Packer:
         traits = nesting | {
             key: entry.get(key) for key in ("op", "reduction", "reordered", "count")
         }
-        traits["grouping"] = entry["grouping"] and self.texts[entry["grouping"]["text"]]
+        traits["grouping"] = entry["grouping"] and self.texts.number(entry["grouping"]["text"])
         step = (
-            self.traits[tuple(traits.items())],
-            self.texts[str(Source(entry["file"], entry["line"]))],
+            self.traits.number(tuple(traits.items())),
+            self.texts.number(str(Source(entry["file"], entry["line"]))),
             entry["bytes"],
             tuple(map(self._tensor, entry["inputs"])),
             tuple(map(self._tensor, entry["outputs"])),
         )
         # Calls of one graph make identical steps. The nth in one schedule is the nth in the other.
         self._seen[step] += 1
-        number = self._numbers[step, self._seen[step]]
+        number = self._numbers.number((step, self._seen[step]))
         if number == len(self.steps):
             calls = entry.get("mpi_calls", 0)
             self.steps.append([*step, calls, members] if calls or members else [*step])
         if "not_merged" in entry:
-            self.reasons[number] = self.texts[entry["not_merged"]]
+            self.reasons[number] = self.texts.number(entry["not_merged"])
         return number
 
     def _tensor(self, tensor: Json) -> int:
-        return self.tensors[tensor["name"], self.texts[f"{tensor['dtype']}{tensor['shape']}"]]
+        spec = self.texts.number(f"{tensor['dtype']}{tensor['shape']}")
+        return self.tensors.number((tensor["name"], spec))
