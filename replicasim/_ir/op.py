@@ -85,6 +85,8 @@ class Op:
     takes_counters: ClassVar[bool] = False
     # Where the CPUs multiply bfloat16, its kernel takes inputs that are all bfloat16 as they are.
     multiplies: ClassVar[bool] = False
+    # How many results `compute` returns.
+    results: ClassVar[int] = 1
     activity: ClassVar[Activity] = Activity.COMPUTE
 
     def __init_subclass__(cls) -> None:
@@ -186,11 +188,6 @@ class Op:
     def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
         """The elements that `formula` ranges over, or None if it does not suit these operands."""
         return Domain(outputs[0].spec.shape, outputs, inputs)
-
-    @property
-    def results(self) -> int:
-        """How many results `compute` returns."""
-        return 1
 
     def cost(self, *operands: Any, **_: Any) -> Cost:
         """What the kernel does, from the specs of the arrays that `bind` is given.

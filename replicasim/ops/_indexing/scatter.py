@@ -116,10 +116,7 @@ class ScatterReduceGrad(FusedGradient):
     forward: ScatterReduce
     shape: Shape
     strided = True
-
-    @property
-    def results(self) -> int:
-        return 2
+    results = 2
 
     def infer(self, g: TensorSpec, *others: TensorSpec, **_: Any) -> Sequence[TensorSpec]:
         return TensorSpec(self.shape, g.dtype), g

@@ -85,10 +85,7 @@ class Topk(Op):
     axis: int
     largest: bool
     strided = True
-
-    @property
-    def results(self) -> int:
-        return 2
+    results = 2
 
     def infer(self, x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
         if not 0 <= self.k <= x.shape[self.axis]:

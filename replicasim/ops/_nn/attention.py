@@ -146,10 +146,6 @@ class Attention(_WithOptions):
 
     float_only = strided = True
 
-    @property
-    def results(self) -> int:
-        return 2
-
     def infer(self, *inputs: TensorSpec) -> Sequence[TensorSpec]:
         query, _, value = inputs[:3]
         wide = dtypes.float64 if query.dtype is dtypes.float64 else dtypes.float32
@@ -183,10 +179,7 @@ class AttentionGrad(_WithOptions, FusedGradient):
     """Takes the result's gradient, the result, the log-sum-exp, and then the forward inputs."""
 
     strided = True
-
-    @property
-    def results(self) -> int:
-        return 3
+    results = 3
 
     def infer(self, *operands: TensorSpec) -> Sequence[TensorSpec]:
         return operands[3:6]
@@ -204,9 +197,7 @@ class AttentionGrad(_WithOptions, FusedGradient):
 
 
 class AttentionMaskGrad(AttentionGrad):
-    @property
-    def results(self) -> int:
-        return 1
+    results = 1
 
     def infer(self, *operands: TensorSpec) -> Sequence[TensorSpec]:
         return [self.options.named(operands[3:])["mask"]]

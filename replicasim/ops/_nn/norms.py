@@ -85,10 +85,7 @@ class GroupNorm(_Grouped):
 
     eps: float
     float_only = True
-
-    @property
-    def results(self) -> int:
-        return 3
+    results = 3
 
     def infer(self, x: TensorSpec, weight: TensorSpec, bias: TensorSpec) -> Sequence[TensorSpec]:
         wide = dtypes.float32 if x.dtype._is_half else x.dtype
@@ -153,9 +150,7 @@ class GroupNormGrad(_Grouped, FusedGradient):
     `(h - mean(h) - normal * mean(h * normal)) / deviation`.
     """
 
-    @property
-    def results(self) -> int:
-        return 3
+    results = 3
 
     def infer(self, g: TensorSpec, *saved: TensorSpec, **_: Any) -> Sequence[TensorSpec]:
         weight = saved[-1]
@@ -240,10 +235,6 @@ class HalfLayerNorm(Op):
 class HalfLayerNormGrad(FusedGradient):
     forward: HalfLayerNorm
     name = "layer_norm_grad"
-
-    @property
-    def results(self) -> int:
-        return 3
 
     def infer(self, g: TensorSpec, x: TensorSpec, weight: TensorSpec) -> Sequence[TensorSpec]:
         return g, weight, weight

@@ -85,10 +85,6 @@ class RmsNormGrad(FusedGradient):
 
     eps: float
 
-    @property
-    def results(self) -> int:
-        return 2
-
     def infer(self, g: TensorSpec, x: TensorSpec, weight: TensorSpec) -> Sequence[TensorSpec]:
         return g, weight
 
