@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from replicasim._ir.spec import TensorSpec
+
 # For each input of an op, the one number that fills it, where that is known before a run.
 Numbers = Sequence[float | None]
 
@@ -20,6 +22,11 @@ class Term(NamedTuple):
 def linear_in(*inputs: int) -> list[Term]:
     """The terms of an op that adds up a linear function of each of these inputs."""
     return [Term((index,)) for index in inputs]
+
+
+def linear_in_first(op: object, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
+    """The `terms` method of an op that is linear in its first input alone."""
+    return linear_in(0)
 
 
 PRODUCT = (Term((0, 1)),)

@@ -16,7 +16,7 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.routes import Route
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
-from replicasim._ir.terms import Numbers, Term, linear_in
+from replicasim._ir.terms import linear_in_first
 from replicasim._ir.variables import Constant, Variable
 from replicasim._support.arrays import Array, Call, Shape
 from replicasim._tiles import Target, TileMapping, columns
@@ -145,8 +145,7 @@ class GatherGrad(Op):
     def grad(self, g: Tensor, y: Tensor, x: Tensor, indices: Tensor) -> tuple[Tensor, None]:
         return gather(g, indices, self.axis), None
 
-    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
-        return linear_in(0)
+    terms = linear_in_first
 
 
 class JoinGroupIndices(Op):

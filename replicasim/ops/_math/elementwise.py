@@ -15,7 +15,7 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.routes import Route, aligned
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
-from replicasim._ir.terms import Numbers, Term, linear_in
+from replicasim._ir.terms import linear_in_first
 from replicasim._kernels.blocked import BLOCK
 from replicasim._kernels.rows import bind_sum, sum_domain
 from replicasim._support.arrays import Array, Call, Shape
@@ -148,8 +148,7 @@ class SumTo(Op):
         summed = [axis for axis, extent in enumerate(self.shape) if extent == 1]
         return [aligned(out, inputs[0], summed, "reduced")]
 
-    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
-        return linear_in(0)
+    terms = linear_in_first
 
 
 def broadcast_to(t: Tensor, shape: Shape) -> Tensor:

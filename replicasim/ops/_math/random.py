@@ -18,7 +18,7 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.routes import Route, aligned
 from replicasim._ir.spec import TensorSpec, as_shape
 from replicasim._ir.tensor import Tensor
-from replicasim._ir.terms import Numbers, Term, linear_in
+from replicasim._ir.terms import linear_in_first
 from replicasim._kernels.blocked import BLOCK, bind_masked, blocks, into
 from replicasim._support.arrays import Array, Call, Shape, kind_of
 from replicasim.errors import ProgramError
@@ -165,8 +165,7 @@ class Dropout(Random):
     ) -> Sequence[Route]:
         return [aligned(out, inputs[0]), Route((*range(inputs[1].rank - 1), None))]
 
-    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
-        return linear_in(0)
+    terms = linear_in_first
 
     @property
     def mask_seed(self) -> int | None:

@@ -18,7 +18,7 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.routes import Route
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
-from replicasim._ir.terms import Numbers, Term, linear_in
+from replicasim._ir.terms import linear_in_first
 from replicasim._kernels.blocked import into
 from replicasim._kernels.rows import bind_sum, sum_domain
 from replicasim._support.arrays import Array, Call, Shape
@@ -98,8 +98,7 @@ class Sum(AxisReduction):
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return broadcast_to(reshaped(g, self.kept(x.shape)), x.shape)
 
-    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
-        return linear_in(0)
+    terms = linear_in_first
 
 
 class Mean(AxisReduction):
@@ -117,8 +116,7 @@ class Mean(AxisReduction):
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(MeanGrad(x.shape, self.count(x.shape)), g=reshaped(g, self.kept(x.shape)))
 
-    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
-        return linear_in(0)
+    terms = linear_in_first
 
 
 class MeanGrad(BroadcastTo):
@@ -134,8 +132,7 @@ class MeanGrad(BroadcastTo):
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(MeanGrad(x.shape, self.count), g=super().grad(g, y, x))
 
-    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
-        return linear_in(0)
+    terms = linear_in_first
 
 
 def _bind_share(replica: Replica, out: Array, total: Array, count: int) -> Iterable[Call]:
@@ -207,8 +204,7 @@ class Cumsum(Op):
     def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return apply(Cumsum(self.axis, not self.backward), g=g)
 
-    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
-        return linear_in(0)
+    terms = linear_in_first
 
 
 def sum(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:

@@ -1,16 +1,15 @@
 """Activation functions. Each gradient is a single op."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from replicasim._ir.formula import Value
 from replicasim._ir.node import apply, apply_in_place
 from replicasim._ir.replica import Replica
-from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
-from replicasim._ir.terms import Numbers, Term, linear_in
+from replicasim._ir.terms import linear_in_first
 from replicasim._kernels import functions
 from replicasim._kernels.blocked import bind_clip, bind_masked, blocks, into
 from replicasim._support.arrays import Array, Call
@@ -55,8 +54,7 @@ class ReluGrad(Elementwise):
     def grad(self, gg: Tensor, _: Tensor, g: Tensor, y: Tensor) -> tuple[Tensor, None]:
         return apply(self, g=gg, y=y), None
 
-    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
-        return linear_in(0)
+    terms = linear_in_first
 
 
 class Tanh(Activation):

@@ -1,11 +1,9 @@
 """The base of ops that give another op's gradient in one step."""
 
-from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from replicasim._ir.op import Op
-from replicasim._ir.spec import TensorSpec
-from replicasim._ir.terms import Numbers, Term, linear_in
+from replicasim._ir.terms import linear_in_first
 from replicasim.errors import ProgramError
 
 
@@ -15,6 +13,5 @@ class FusedGradient(Op):
     def grad(self, *operands: Any, **_: Any) -> NoReturn:
         raise ProgramError("it is a gradient, and has no gradient of its own.")
 
-    def terms(self, inputs: Sequence[TensorSpec], numbers: Numbers) -> Sequence[Term]:
-        """A gradient is linear in its first input, the gradient of the result."""
-        return linear_in(0)
+    # A gradient is linear in its first input, the gradient of the result.
+    terms = linear_in_first
