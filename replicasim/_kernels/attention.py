@@ -104,18 +104,20 @@ class _Kernel:
     In a tile, the queries of all heads that share a key head are the rows of one matrix.
     """
 
-    def __init__(self, replica: Replica, inputs: Inputs) -> None:
+    def __init__(self, replica: Replica, inputs: Inputs, out: Array, statistics: Array) -> None:
         self.inputs, self.dtype = inputs, inputs.query.dtype
         self.sizes = sizes = Sizes.of(inputs.query.shape, inputs.key.shape, inputs.value.shape)
         self.tile = sizes.tile()
-        self.query = self.grouped(inputs.query)
+        self.query, self.out = self.grouped(inputs.query), self.grouped(out)
+        self.largest, self.total = map(self.grouped, statistics[..., None])
         self.mask = None
         if inputs.mask is not None:
             shape = (*inputs.query.shape[:3], sizes.keys)
             self.mask = self.grouped(np.broadcast_to(inputs.mask, shape))
-        scores, features, _, _ = self.tile.scratch_elements()
+        scores, features, _, rows = self.tile.scratch_elements()
         self._scores = _Workspace(replica, scores, self.dtype)
         self._scaled = _Workspace(replica, features, self.dtype)
+        self._per_row = _Workspace(replica, rows, self.dtype)
         self._hidden = _Workspace(replica, scores, bool)
         if inputs.seed is not None:
             self._words = _Workspace(replica, 2 * scores, np.uint32)
@@ -197,12 +199,9 @@ class Forward(_Kernel):
     """
 
     def __init__(self, replica: Replica, inputs: Inputs, out: Array, statistics: Array) -> None:
-        super().__init__(replica, inputs)
-        self.out = self.grouped(out)
-        self.largest, self.total = map(self.grouped, statistics[..., None])
-        _, features, _, rows = self.tile.scratch_elements()
+        super().__init__(replica, inputs, out, statistics)
+        _, features, _, _ = self.tile.scratch_elements()
         self._part = _Workspace(replica, features, self.dtype)
-        self._per_row = _Workspace(replica, rows, self.dtype)
 
     def __call__(self) -> None:
         limits = np.finfo(self.dtype)
@@ -249,14 +248,12 @@ class Backward(_Kernel):
         out: Array,
         statistics: Array,
     ) -> None:
-        super().__init__(replica, inputs)
-        self.gradients, self.g, self.out = gradients, self.grouped(g), self.grouped(out)
-        self.largest, self.total = map(self.grouped, statistics[..., None])
-        scores, features, by_key, rows = self.tile.scratch_elements()
+        super().__init__(replica, inputs, out, statistics)
+        self.gradients, self.g = gradients, self.grouped(g)
+        scores, features, by_key, _ = self.tile.scratch_elements()
         self._of_scores = _Workspace(replica, scores, self.dtype)
         self._share = _Workspace(replica, features, self.dtype)
         self._part = _Workspace(replica, max(features, by_key), self.dtype)
-        self._per_row = _Workspace(replica, rows, self.dtype)
 
     def __call__(self) -> None:
         for gradient in self.gradients:

@@ -6,14 +6,14 @@ import numpy as np
 
 from replicasim import ops
 from replicasim._ir.node import apply
-from replicasim._ir.op import ViewOp
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import constant
 from replicasim.ops._math.elementwise import broadcast_to
+from replicasim.ops._transfers.utility import Identity
 
 
-class Relabel(ViewOp):
+class Relabel(Identity):
     """The same values as a new tensor, which may differ in its meta shape."""
 
     name = "copy"
@@ -21,9 +21,6 @@ class Relabel(ViewOp):
 
     def infer(self, x: TensorSpec) -> TensorSpec:
         return self.spec
-
-    def grad(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
-        return g
 
 
 def copied(g: Tensor) -> Tensor:

@@ -180,6 +180,8 @@ class AttentionGrad(_WithOptions, FusedGradient):
 
     strided = True
     results = 3
+    # How many of its products are as wide as a key, and as a value.
+    by_key, by_value = 3, 2
 
     def infer(self, *operands: TensorSpec) -> Sequence[TensorSpec]:
         return operands[3:6]
@@ -190,23 +192,18 @@ class AttentionGrad(_WithOptions, FusedGradient):
         return [*calls, Backward(replica, inputs, operands[: self.results], g, out, statistics)]
 
     def cost(self, *operands: TensorSpec) -> Cost:
-        return self.options.cost(operands[6:], by_key=3, by_value=2)
+        return self.options.cost(operands[self.results + 3 :], self.by_key, self.by_value)
 
     def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
-        return self.options.work(inputs[3:], by_key=3, by_value=2)
+        return self.options.work(inputs[3:], self.by_key, self.by_value)
 
 
 class AttentionMaskGrad(AttentionGrad):
     results = 1
+    by_key, by_value = 1, 1
 
     def infer(self, *operands: TensorSpec) -> Sequence[TensorSpec]:
         return [self.options.named(operands[3:])["mask"]]
-
-    def cost(self, *operands: TensorSpec) -> Cost:
-        return self.options.cost(operands[4:], by_key=1, by_value=1)
-
-    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
-        return self.options.work(inputs[3:], by_key=1, by_value=1)
 
 
 def _check(query: Tensor, key: Tensor, value: Tensor, **given: Tensor) -> None:

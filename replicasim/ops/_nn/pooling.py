@@ -23,12 +23,6 @@ from replicasim.ops._nn.windows import PadType, Slide, fitted, integers, slides,
 _MOST_TAPS = 9
 
 
-def _sliding_cost(axes: Sequence[Slide], operands: Sequence[TensorSpec]) -> Cost:
-    """A strided pass for each kernel position on each axis."""
-    taps = sum(slide.kernel for slide in axes)
-    return Cost(calls=6, elements=min(spec.nelms for spec in operands)) * taps
-
-
 class Pool(Op):
     axes: tuple[Slide, ...]
     float_only = strided = True
@@ -36,19 +30,19 @@ class Pool(Op):
     def infer(self, x: TensorSpec) -> TensorSpec:
         return TensorSpec((*x.shape[:2], *(slide.outputs for slide in self.axes)), x.dtype)
 
+    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
+        taps = _taps(inputs[0], self.axes)
+        return Domain(outputs[0].spec.shape, outputs, taps) if taps else None
+
     def cost(self, *operands: TensorSpec) -> Cost:
-        return _sliding_cost(self.axes, operands)
+        """A strided pass for each kernel position on each axis."""
+        taps = sum(slide.kernel for slide in self.axes)
+        return Cost(calls=6, elements=min(spec.nelms for spec in operands)) * taps
 
 
-class PoolGrad(Op):
-    axes: tuple[Slide, ...]
-    float_only = strided = True
-
+class PoolGrad(Pool):
     def infer(self, g: TensorSpec, *_: Any) -> TensorSpec:
         return TensorSpec((*g.shape[:2], *(slide.extent for slide in self.axes)), g.dtype)
-
-    def cost(self, *operands: TensorSpec) -> Cost:
-        return _sliding_cost(self.axes, operands)
 
 
 class AveragePool(Pool):
@@ -57,10 +51,6 @@ class AveragePool(Pool):
             x = _reduce(np.add, 0, x, axis, slide)
         x /= _divisors(self.axes)
         return x
-
-    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
-        taps = _taps(inputs[0], self.axes)
-        return Domain(outputs[0].spec.shape, outputs, taps) if taps else None
 
     def formula(self, *taps: Value) -> Value:
         return reduce(Value.__add__, taps) / len(taps)
@@ -94,10 +84,6 @@ class AveragePoolGrad(PoolGrad):
 class MaxPool(Pool):
     def compute(self, x: Array) -> Array:
         return _maxima(x, self.axes)[-1]
-
-    def domain(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Domain | None:
-        taps = _taps(inputs[0], self.axes)
-        return Domain(outputs[0].spec.shape, outputs, taps) if taps else None
 
     def formula(self, *taps: Value) -> Value:
         return reduce(Value.maximum, taps)

@@ -101,16 +101,11 @@ class RoiAlign(Op):
         return apply(op, g=g, rois=rois, batch_index=batch_index), None, None
 
 
-class RoiAlignGrad(Op):
-    sampling: Sampling
+class RoiAlignGrad(RoiAlign):
     images: Shape
-    float_only = strided = True
 
     def infer(self, g: TensorSpec, rois: TensorSpec, batch_index: TensorSpec) -> TensorSpec:
         return TensorSpec(self.images, g.dtype)
-
-    def check(self, g: TensorSpec, rois: TensorSpec, batch_index: TensorSpec) -> None:
-        self.sampling.check(rois, batch_index)
 
     def compute(self, g: Array, rois: Array, batch_index: Array) -> Array:
         matrix = self.sampling.matrix(self.images, rois, batch_index, g.dtype)

@@ -16,7 +16,6 @@ from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.node import add_node, apply, apply_in_place, check_tensors, derived_name
 from replicasim._ir.op import Op, ViewOp, bind_copy
 from replicasim._ir.replica import Replica
-from replicasim._ir.routes import Route, aligned
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._support.arrays import Array, Call
@@ -115,11 +114,6 @@ class PrintTensor(Op):
             return g
         title = f"{self.title}_gradient"
         return apply(replace(self, title=title, print_self=True, print_gradient=False), g=g)
-
-    def routes(
-        self, out: TensorSpec, inputs: Sequence[TensorSpec], constants: Sequence[Array | None]
-    ) -> Sequence[Route]:
-        return [aligned(out, x) for x in inputs]
 
 
 def init(
