@@ -11,6 +11,8 @@ from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
+from replicasim._ir.context import context
+
 if TYPE_CHECKING:
     from replicasim._ir.ir import Ir
 
@@ -233,3 +235,9 @@ def plain_grouping(ir: Ir, grouping: ReplicaGrouping | None) -> Grouping | None:
             f"but the Ir has {ir.replication_factor}."
         )
     return grouping._grouping
+
+
+def grouping_of(group: ReplicaGrouping | None) -> Grouping:
+    """As `plain_grouping` for the current Ir, with None as one group of its present replicas."""
+    ir = context.ir
+    return plain_grouping(ir, group) or Grouping.strided(ir.replication_factor)

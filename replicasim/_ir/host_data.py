@@ -10,6 +10,7 @@ import numpy as np
 
 from replicasim import dtypes
 from replicasim._ir.float8 import host_pow2scale_cast_to_fp8
+from replicasim._ir.spec import as_dtype
 from replicasim._support.arrays import Array, from_torch, kind_of
 
 __all__ = ["downcast_np_dtypes", "host_pow2scale_cast_to_fp8", "table_to_string", "to_numpy"]
@@ -34,9 +35,7 @@ def to_numpy(
     Without `dtype`, `downcast` turns 64-bit types into 32-bit ones. The last two arguments are for
     a float8 `dtype`. A memory map is never converted.
     """
-    if not isinstance(dtype, dtypes.dtype | None):
-        raise TypeError(f"Expected a dtype such as replicasim.float32, not {dtype!r}.")
-    to_float8 = dtype is not None and dtype._is_float8
+    to_float8 = dtype is not None and as_dtype(dtype)._is_float8
     if not to_float8 and (log2_scale is not None or nan_on_overflow is not None):
         raise RuntimeError(f"log2_scale and nan_on_overflow need a float8 dtype, not {dtype}.")
     if isinstance(x, np.memmap):

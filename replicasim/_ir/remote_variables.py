@@ -6,7 +6,7 @@ from typing import Any
 
 from replicasim import dtypes
 from replicasim._ir.context import context
-from replicasim._ir.grouping import Grouping, ReplicaGrouping, plain_grouping
+from replicasim._ir.grouping import Grouping, ReplicaGrouping, grouping_of
 from replicasim._ir.remote_buffer import RemoteBuffer
 from replicasim._ir.spec import TensorSpec, as_shape
 from replicasim._ir.tensor import Tensor
@@ -64,7 +64,7 @@ def replica_sharded_buffer(
     With several groups, `shape` starts with an axis for them, as a variable's data does.
     `shard_over` is as for `replica_sharded_variable`.
     """
-    grouping, shape = _grouping(replica_grouping), as_shape(shape)
+    grouping, shape = grouping_of(replica_grouping), as_shape(shape)
     if grouping.count > 1:
         if shape[:1] != (grouping.count,):
             raise ValueError(
@@ -148,7 +148,7 @@ def replica_sharded_variable(
     value. One copy is spread over `shard_over` members of a group, by default all of its
     `const_rg`. The collectives that use the shard decide which members those are.
     """
-    shards = _shard_count(_grouping(replica_grouping), shard_over)
+    shards = _shard_count(grouping_of(replica_grouping), shard_over)
     result = variable(
         data,
         dtype,
@@ -165,11 +165,6 @@ def replica_sharded_variable(
     result._sharded, result._shard, result._shard_over = True, shard, shards
     result._grouping = result.replica_grouping
     return result, shard
-
-
-def _grouping(replica_grouping: ReplicaGrouping | None) -> Grouping:
-    ir = context.ir
-    return plain_grouping(ir, replica_grouping) or Grouping.strided(ir.replication_factor)
 
 
 def _shard_count(grouping: Grouping, shard_over: int | None) -> int:

@@ -1,5 +1,6 @@
 """Quick kernels for matrices and their rows, where NumPy's obvious call is slow."""
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
@@ -14,6 +15,11 @@ from replicasim._support.arrays import Array, Call
 _LARGEST_DOT = 4096
 # Past this length, BLAS's running sums lose digits that NumPy's pairwise sum keeps.
 _LONGEST_BLAS_SUM = 4096
+
+
+def as_rows(x: Array, axis: int = -1) -> Array:
+    """A dense array as a matrix, whose rows run over `axis` and all later axes."""
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
 def bind_product(out: Array, a: Array, b: Array) -> Call:

@@ -3,9 +3,9 @@
 import pytest
 
 import replicasim as rs
+from replicasim._ir.grouping import grouping_of
 from replicasim._ir.node import apply
 from replicasim._ir.traffic import Pattern, Share
-from replicasim.ops.collectives._collective import grouping_of
 from replicasim.ops.collectives._reduce import Reducing
 from replicasim.ops.collectives._reduction import Reduction
 from tests.harness import store

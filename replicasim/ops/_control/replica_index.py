@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from replicasim import dtypes
-from replicasim._ir.grouping import ReplicaGrouping
+from replicasim._ir.grouping import ReplicaGrouping, grouping_of
 from replicasim._ir.node import apply
 from replicasim._ir.op import bind_copy
 from replicasim._ir.replica import Replica
@@ -13,7 +13,7 @@ from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.traffic import Share
 from replicasim._support.arrays import Array, Call
-from replicasim.ops.collectives._collective import Grouped, grouping_of
+from replicasim.ops.collectives._collective import Grouped
 
 
 class ReplicaIndex(Grouped):

@@ -2,11 +2,11 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from replicasim._ir.node import add_node, apply, check_tensors, numbered
+from replicasim._ir.node import add_node, apply, check_choice, check_tensors, numbered
 from replicasim._ir.op import Op
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
@@ -174,9 +174,6 @@ def scatter_reduce(
     elif axis_size is None or (axis_size := operator.index(axis_size)) < 0:
         raise ValueError(f"Give initial_values, or an axis_size of 0 or more, not {axis_size}.")
     check_tensors(**inputs)
-    if reduction not in get_args(ScatterReduction):
-        raise ValueError(
-            f"reduction must be one of {get_args(ScatterReduction)}, not {reduction!r}."
-        )
+    check_choice("reduction", reduction, ScatterReduction)
     axis = checked_axis("scatter_reduce", data, axis)
     return apply(ScatterReduce(reduction, axis, axis_size, bool(enable_index_broadcast)), **inputs)

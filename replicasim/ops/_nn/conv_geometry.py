@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple, Self, get_args
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from replicasim._ir.node import check_choice
 from replicasim._support.arrays import Shape
 from replicasim.errors import ProgramError
 from replicasim.ops._nn.windows import (
@@ -41,8 +42,7 @@ class Settings(NamedTuple):
         output_padding: Iterable[int] | None = (),
         output_shape: Iterable[int] | None = (),
     ) -> Self:
-        if pad_type not in get_args(PadType):
-            raise ValueError(f"pad_type must be one of {get_args(PadType)}, not {pad_type!r}.")
+        check_choice("pad_type", pad_type, PadType)
         if not isinstance(groups, int | np.integer):
             raise TypeError(f"groups must be an integer, not {groups!r}.")
         return cls(

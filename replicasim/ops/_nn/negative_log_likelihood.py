@@ -4,7 +4,7 @@ import operator
 import typing
 
 from replicasim import dtypes
-from replicasim._ir.node import add_node, apply, check_tensors
+from replicasim._ir.node import add_node, apply, check_choice, check_tensors
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import constant
 from replicasim.ops._nn import losses
@@ -15,8 +15,7 @@ REDUCTION_TYPE = typing.Literal["mean", "sum", "none"]
 
 
 def _checked(reduction: str, ignore_index: int | None) -> tuple[str, int | None]:
-    if reduction not in (choices := typing.get_args(REDUCTION_TYPE)):
-        raise ValueError(f"reduction must be one of {choices}, not {reduction!r}.")
+    check_choice("reduction", reduction, REDUCTION_TYPE)
     return reduction, None if ignore_index is None else operator.index(ignore_index)
 
 

@@ -1,11 +1,11 @@
 """Resizing. Along each axis, an output element is a weighted sum of a few input elements."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from replicasim._ir.node import apply, check_tensors, op_error
+from replicasim._ir.node import apply, check_choice, check_tensors, op_error
 from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
@@ -177,13 +177,9 @@ def interpolate(
     """
     check_tensors(t=t)
     coordinate_mode = coordinate_transformation_mode
-    for name, value, choices in [
-        ("mode", mode, get_args(Mode)),
-        ("nearest_mode", nearest_mode, get_args(NearestMode)),
-        ("coordinate_transformation_mode", coordinate_mode, get_args(CoordinateMode)),
-    ]:
-        if value not in choices:
-            raise ValueError(f"{name} must be one of {choices}, not {value!r}.")
+    check_choice("mode", mode, Mode)
+    check_choice("nearest_mode", nearest_mode, NearestMode)
+    check_choice("coordinate_transformation_mode", coordinate_mode, CoordinateMode)
     factors = np.asarray(scale_factor, np.float32)
     if factors.shape != (t.rank,) or not np.all(np.isfinite(factors) & (factors > 0)):
         cause = f"scale_factor needs a positive factor for every axis, but it is {scale_factor}."

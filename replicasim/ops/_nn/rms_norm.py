@@ -17,16 +17,12 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._kernels.blocked import into
-from replicasim._kernels.rows import bind_product, bind_row_sums
+from replicasim._kernels.rows import as_rows, bind_product, bind_row_sums
 from replicasim._support.arrays import Array, Call
 from replicasim.errors import ProgramError
 from replicasim.ops._math.elementwise import require_one_dtype
 from replicasim.ops._math.factors import as_number
 from replicasim.ops._nn.fused import FusedGradient
-
-
-def _as_rows(x: Array) -> Array:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _bind_normalise(out: Array, factors: Array, x: Array, eps: float) -> Iterator[Call]:
@@ -54,7 +50,7 @@ class RmsNorm(Op):
         return TensorSpec(x.shape, x.dtype)
 
     def bind(self, replica: Replica, out: Array, x: Array, weight: Array) -> Iterable[Call]:
-        out, x = _as_rows(out), _as_rows(x)
+        out, x = as_rows(out), as_rows(x)
         yield from _bind_normalise(out, replica.scratch((len(x),), x.dtype), x, self.eps)
         yield into(out, np.multiply, out, weight)
 
@@ -90,7 +86,7 @@ class RmsNormGrad(FusedGradient):
 
     def bind(self, replica: Replica, *operands: Array) -> Iterable[Call]:
         dweight, weight = operands[1], operands[4]
-        dx, g, x = (_as_rows(operands[index]) for index in (0, 2, 3))
+        dx, g, x = (as_rows(operands[index]) for index in (0, 2, 3))
         normal = replica.scratch(x.shape, x.dtype)
         factors, slope = replica.scratch((2, len(x)), x.dtype)
         yield from _bind_normalise(normal, factors, x, self.eps)

@@ -16,14 +16,10 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._kernels import functions
-from replicasim._kernels.rows import bind_row_maxima, bind_row_sums
+from replicasim._kernels.rows import as_rows, bind_row_maxima, bind_row_sums
 from replicasim._support.arrays import Array, Call
 from replicasim.ops._axes import checked_axis
 from replicasim.ops._nn.fused import FusedGradient
-
-
-def _as_rows(x: Array, axis: int) -> Array:
-    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
 class Softmax(Op):
@@ -36,7 +32,7 @@ class Softmax(Op):
     def bind(self, replica: Replica, out: Array, x: Array) -> Iterable[Call]:
         if not out.size:
             return
-        out, x = _as_rows(out, self.axis), _as_rows(x, self.axis)
+        out, x = as_rows(out, self.axis), as_rows(x, self.axis)
         per_row = replica.scratch((len(x),), x.dtype)
         yield from bind_row_maxima(replica, per_row, x)
         yield partial(np.subtract, x, per_row[:, None], out)
@@ -64,7 +60,7 @@ class SoftmaxGrad(FusedGradient):
     axis: int
 
     def bind(self, replica: Replica, out: Array, g: Array, y: Array) -> Iterable[Call]:
-        out, g, y = (_as_rows(array, self.axis) for array in (out, g, y))
+        out, g, y = (as_rows(array, self.axis) for array in (out, g, y))
         per_row = replica.scratch((len(y),), y.dtype)
         yield partial(np.vecdot, g, y, per_row)
         yield partial(np.subtract, g, per_row[:, None], out)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from replicasim._ir.grouping import ReplicaGrouping
+from replicasim._ir.grouping import ReplicaGrouping, grouping_of
 from replicasim._ir.lowering import Lowering, Operand
 from replicasim._ir.messages import Message
 from replicasim._ir.node import apply, derived_name
@@ -11,7 +11,7 @@ from replicasim._ir.tensor import Tensor
 from replicasim._ir.traffic import Pattern, Share
 from replicasim.ops._axes import checked_axis
 from replicasim.ops.collectives._buffers import Split
-from replicasim.ops.collectives._collective import Collective, Member, divided_axis, grouping_of
+from replicasim.ops.collectives._collective import Collective, Member, divided_axis
 
 
 class AllToAll(Collective):

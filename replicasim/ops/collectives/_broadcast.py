@@ -2,19 +2,14 @@
 
 from collections.abc import Sequence
 
-from replicasim._ir.grouping import ReplicaGrouping
+from replicasim._ir.grouping import ReplicaGrouping, grouping_of
 from replicasim._ir.lowering import Lowering, Operand
 from replicasim._ir.messages import Message
 from replicasim._ir.node import apply, check_tensors, derived_name
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.traffic import Pattern, Share
 from replicasim._support.arrays import Array
-from replicasim.ops.collectives._collective import (
-    Collective,
-    Member,
-    checked_position,
-    grouping_of,
-)
+from replicasim.ops.collectives._collective import Collective, Member, checked_position
 from replicasim.ops.collectives._mask import KeepOn
 from replicasim.ops.collectives._reduce import AllReduce
 from replicasim.ops.collectives._reduction import Reduction

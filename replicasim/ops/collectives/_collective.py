@@ -7,8 +7,7 @@ from dataclasses import fields
 from numbers import Integral
 from typing import Any, ClassVar
 
-from replicasim._ir.context import context
-from replicasim._ir.grouping import Grouping, ReplicaGrouping, plain_grouping
+from replicasim._ir.grouping import Grouping
 from replicasim._ir.ir import Ir
 from replicasim._ir.lowering import Lowering, Operand
 from replicasim._ir.op import Op
@@ -193,11 +192,6 @@ def _lower_together(
     first.exchange(lowering, received, sent, list(zip(ops, arriving, strict=True)))
     for split, out, rows in zip(receives, outputs, arriving, strict=True):
         split.unpack(lowering, out, rows)
-
-
-def grouping_of(group: ReplicaGrouping | None) -> Grouping:
-    ir = context.ir
-    return plain_grouping(ir, group) or Grouping.strided(ir.replication_factor)
 
 
 def divided_axis(name: str, t: Tensor, axis: int, grouping: Grouping) -> int:

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 
 from replicasim._ir import cost
 from replicasim._ir.cost import Cost
-from replicasim._ir.grouping import ReplicaGrouping
+from replicasim._ir.grouping import ReplicaGrouping, grouping_of
 from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.lowering import Lowering, Operand
 from replicasim._ir.messages import Message
-from replicasim._ir.node import apply, check_tensors, derived_name
+from replicasim._ir.node import apply, check_choice, check_tensors, derived_name
 from replicasim._ir.op import Activity, bind_copy
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
@@ -23,13 +23,7 @@ from replicasim._tiles import Reorder
 from replicasim.ops._axes import checked_axis
 from replicasim.ops._indexing.shape import reshaped
 from replicasim.ops.collectives._buffers import Split, reorder_cost, shard_size
-from replicasim.ops.collectives._collective import (
-    Collective,
-    Grouped,
-    Member,
-    divided_axis,
-    grouping_of,
-)
+from replicasim.ops.collectives._collective import Collective, Grouped, Member, divided_axis
 from replicasim.ops.collectives._reduction import Reduction
 
 OutputShape = Literal["new_axis", "concat", "meta_shape", "auto"]
@@ -186,10 +180,7 @@ def replicated_all_gather(
     check_tensors(t=t)
     if gradient not in ("slice", "reduce_scatter"):
         raise ValueError(f"gradient must be 'slice' or 'reduce_scatter', not {gradient!r}.")
-    if output_shape not in get_args(OutputShape):
-        raise ValueError(
-            f"output_shape must be one of {get_args(OutputShape)}, not {output_shape!r}."
-        )
+    check_choice("output_shape", output_shape, OutputShape)
     if not isinstance(axis, Integral):
         raise ValueError(f"axis must be an int, not {axis!r}.")
     if output_shape == "auto":

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property, reduce
 from operator import add
 
-from replicasim._ir.grouping import ReplicaGrouping
+from replicasim._ir.grouping import ReplicaGrouping, grouping_of
 from replicasim._ir.lowering import Lowering, Operand
 from replicasim._ir.messages import Message
 from replicasim._ir.node import apply, check_tensors, derived_name
@@ -13,12 +13,7 @@ from replicasim._ir.replica import Mpi
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.traffic import Pattern, Share
 from replicasim._support.arrays import Array
-from replicasim.ops.collectives._collective import (
-    Collective,
-    Member,
-    checked_position,
-    grouping_of,
-)
+from replicasim.ops.collectives._collective import Collective, Member, checked_position
 from replicasim.ops.collectives._mask import KeepOn
 
 # Each is a source and a destination, as positions in the group.

@@ -5,7 +5,7 @@ from dataclasses import field, replace
 from functools import cache
 
 from replicasim import dtypes, ops
-from replicasim._ir.grouping import Grouping, ReplicaGrouping
+from replicasim._ir.grouping import Grouping, ReplicaGrouping, grouping_of
 from replicasim._ir.ir import Ir
 from replicasim._ir.lowering import Lowering, Operand
 from replicasim._ir.messages import Message
@@ -18,7 +18,7 @@ from replicasim._ir.traffic import Pattern, Share
 from replicasim._tiles import Reorder
 from replicasim.ops._indexing.shape import reshaped
 from replicasim.ops.collectives._buffers import Split, shard_size
-from replicasim.ops.collectives._collective import Collective, Member, divided_axis, grouping_of
+from replicasim.ops.collectives._collective import Collective, Member, divided_axis
 from replicasim.ops.collectives._gather import AllGather, OutputShape
 from replicasim.ops.collectives._reduction import (
     CollectiveOps,
