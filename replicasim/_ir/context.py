@@ -56,10 +56,6 @@ class Context:
         return _setting("_graphs", ())
 
     @property
-    def _scopes(self) -> tuple[str, ...]:
-        return (*_inherited().get("_scopes", ()), *_thread.settings.get("_scopes", ()))
-
-    @property
     def _placement(self) -> Placement:
         return Placement(_setting("_ipu", 0), _setting("_tile_set", "compute"))
 
@@ -95,7 +91,7 @@ class Context:
 
     @property
     def name_scopes(self) -> tuple[str, ...]:
-        return self._scopes
+        return (*_inherited().get("_scopes", ()), *_thread.settings.get("_scopes", ()))
 
     def _enter(self, graph: Graph) -> None:
         graphs = _thread.settings.get("_graphs", ())
@@ -179,7 +175,7 @@ def io_tiles() -> Iterator[None]:
 def name_scope(name: str) -> Iterator[list[str]]:
     """Prefix the names of new tensors and streams. Yields the active scopes."""
     with context._changed(_scopes=(*_thread.settings.get("_scopes", ()), name)):
-        yield list(context._scopes)
+        yield list(context.name_scopes)
 
 
 @contextmanager

@@ -141,7 +141,7 @@ class Graph(Handle):
 
     def _unique_name(self, wanted: str) -> str:
         """`wanted` within the active name scopes, with a suffix if that is taken."""
-        name = stem = "/".join((*context._scopes, wanted))
+        name = stem = "/".join((*context.name_scopes, wanted))
         while name in self._tensors or (not self._name and name in self._ir._streams):
             name = f"{stem}__t{next(self._ir._name_clashes)}"
         return name

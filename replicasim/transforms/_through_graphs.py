@@ -11,7 +11,6 @@ from replicasim.transforms._grad_info import ExpectedConnectionType, GradGraphIn
 from replicasim.transforms._gradients import conformed, summed
 
 Gradients = Sequence[Tensor | None]
-_FORWARD = ExpectedConnectionType.Fwd
 
 
 def through_call(
@@ -30,14 +29,13 @@ def through_graph(
     for t, g in zip(callee._outputs, gradients, strict=False):
         if g is not None:
             parts[t].append(conformed(g, t.spec))
-    wanted = (c for c in info.expected_inputs if c.connection_type is not _FORWARD)
-    if not any(connection.fwd_tensor in parts for connection in wanted):
+    if parts.keys().isdisjoint(info._inputs_of(ExpectedConnectionType.FwdGrad)):
         return [None] * len(callee._inputs)
 
     arguments = []
     for connection in info.expected_inputs:
         t = connection.fwd_tensor
-        if connection.connection_type is _FORWARD:
+        if connection.connection_type is ExpectedConnectionType.Fwd:
             arguments.append(conformed(saved[t], t.spec))
         else:
             # Taken out, so that a tensor that is provided twice counts once.

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,13 +19,7 @@ from replicasim.ops._nn.fused import FusedGradient
 
 ScatterReduction = Literal["sum", "min", "max", "none"]
 _COMBINE: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
-
-
-class _Destinations(NamedTuple):
-    """Where the elements with an index in range come from and go to, as NumPy indices."""
-
-    sources: tuple[Array, ...]
-    targets: tuple[Array, ...]
+_Index = tuple[Array, ...]
 
 
 def _with_extent(shape: Shape, axis: int, extent: int) -> Shape:
@@ -70,13 +64,14 @@ class ScatterReduce(Op):
         if any(map(operator.gt, _with_extent(sent, self.axis, 0), result.shape)):
             raise ProgramError(f"the indices exceed the result on an axis other than {self.axis}.")
 
-    def destinations(self, data: Array, indices: Array, result: Array) -> _Destinations:
+    def destinations(self, data: Array, indices: Array, result: Array) -> tuple[_Index, _Index]:
+        """Where the elements with an index in range come from and go to, as NumPy indices."""
         if self.broadcasts and indices.shape != data.shape:
             along_axis = indices.reshape(_with_extent((1,) * data.ndim, self.axis, indices.size))
             indices = np.broadcast_to(along_axis, data.shape)
         sources = np.nonzero((indices >= 0) & (indices < result.shape[self.axis]))
         targets = (*sources[: self.axis], indices[sources], *sources[self.axis + 1 :])
-        return _Destinations(sources, targets)
+        return sources, targets
 
     def compute(self, data: Array, indices: Array, *initial: Array, **_: Any) -> Array:
         if self.extent is None:
