@@ -29,7 +29,6 @@ class Pipeline:
     def __init__(self, _graph: Graph) -> None:
         self._graph = _graph
         self._stages: dict[int, list[Node]] = {}
-        self._stage_of: dict[Node, int] = {}
         # The open stage, and the list that new nodes join. The library's own may join others.
         self._current: int | None = None
         self._into: list[Node] | None = None
@@ -62,7 +61,8 @@ class Pipeline:
     ) -> dict[Tensor, Tensor]:
         """`grad_info.inputs_dict(call_info)`, with the values that this micro-batch had then."""
         to_stage, needed = self._open_stage(), grad_info.inputs_dict(call_info)
-        from_stage, made = self._stage_of.get(call_info._node, to_stage), self._makers()
+        calling = (stage for stage, nodes in self._stages.items() if call_info._node in nodes)
+        from_stage, made = next(calling, to_stage), self._makers()
         stashed = dict.fromkeys(t for t in needed.values() if t in made and from_stage != to_stage)
         restored = {t: self.stash_and_restore_tensor(t, from_stage) for t in stashed}
         return {parameter: restored.get(t, t) for parameter, t in needed.items()}
@@ -85,8 +85,6 @@ class Pipeline:
                 "stage. Put it in `with pipeline.stage(n):`, or move it out."
             )
         self._into.append(node)
-        if self._current is not None:
-            self._stage_of[node] = self._current
 
     def _open_stage(self) -> int:
         if self._current is None:
@@ -95,7 +93,7 @@ class Pipeline:
 
     def _makers(self) -> dict[Tensor, int]:
         # Found afresh, since autodiff adds outputs to calls.
-        return {t: stage for node, stage in self._stage_of.items() for t in node.outputs}
+        return {t: s for s, nodes in self._stages.items() for node in nodes for t in node.outputs}
 
     def _carry(self, t: Tensor, from_stage: int, to_stage: int, is_variable: bool) -> Tensor:
         """Stash `t` after the present ops of one stage, and restore it here."""
