@@ -27,9 +27,9 @@ def tiles(use_io_tiles: bool) -> AbstractContextManager[None]:
     return io_tiles() if use_io_tiles else nullcontext()
 
 
-def moved(t: Tensor, tile_set: str) -> Tensor:
-    """`t` if it is known to lie on these tiles, or else a copy that does."""
-    if t._placement and t.tile_set == tile_set:
+def moved(t: Tensor, tile_set: str, use_io_tiles: bool) -> Tensor:
+    """A copy of `t` on these tiles, or `t` if it is known to lie there or IO tiles are not used."""
+    if not use_io_tiles or (t._placement and t.tile_set == tile_set):
         return t
     with context._changed(_tile_set=tile_set):
         return ops.io_tile_copy(t)

@@ -34,7 +34,7 @@ def gather_replica_sharded_tensor(
     if t.meta_shape:
         with tiles(use_io_tiles):
             t = collectives.replicated_all_gather(t, group=replica_group)
-    return moved(t, "compute") if use_io_tiles else t
+    return moved(t, "compute", use_io_tiles)
 
 
 def reduce_replica_sharded_tensor(
@@ -85,7 +85,7 @@ def reduce_replica_sharded_graph(
     def reduce(path: str, t: Tensor) -> Tensor:
         shard_group = shard_groups[path] if shard_groups and path in shard_groups else None
         with tiles(use_io_tiles):
-            t = moved(t, "io") if use_io_tiles else t
+            t = moved(t, "io", use_io_tiles)
             return reduce_replica_sharded_tensor(t, op, replica_group, shard_group)
 
     return leafwise_graph("reduce", tensors, reduce)

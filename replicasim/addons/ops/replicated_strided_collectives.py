@@ -42,6 +42,6 @@ def replicated_all_reduce_strided_graph(
 
     def reduce(_: str, t: Tensor) -> Tensor:
         with tiles(use_io_tiles):
-            return replicated_all_reduce_strided(moved(t, "io") if use_io_tiles else t, op, group)
+            return replicated_all_reduce_strided(moved(t, "io", use_io_tiles), op, group)
 
     return leafwise_graph("all_reduce", tensors, reduce)

@@ -10,6 +10,7 @@ from replicasim._ir.remote_buffer import RemoteBuffer
 from replicasim._ir.streams import DeviceToHostStream, HostToDeviceStream
 from replicasim._ir.tensor import Tensor
 from replicasim.addons._building import moved, tiles
+from replicasim.addons.ops._floats import in_dtype
 from replicasim.addons.remote import create_remote_buffer
 
 RowOffset = int | Callable[[Tensor], Tensor] | None
@@ -75,21 +76,18 @@ class Transfers:
         else:
             with tiles(self._use_io_tiles):
                 t = ops.host_load(source, name)
-        return moved(t, "compute") if self._use_io_tiles else t
+        return moved(t, "compute", self._use_io_tiles)
 
     def send(self, stream: DeviceToHostStream, t: Tensor) -> None:
         with tiles(self._use_io_tiles):
-            ops.host_store(stream, self._outgoing(t))
+            ops.host_store(stream, moved(t, "io", self._use_io_tiles))
 
     def store(self, handle: RemoteHandle, t: Tensor) -> None:
         entry = self._entry(handle)
         if _is_sharded(handle):
             t = ops.collectives.replica_sharded_slice(t, handle.shard_group)
         with tiles(self._use_io_tiles):
-            ops.remote_store(handle.buffer, entry, self._outgoing(t))
-
-    def _outgoing(self, t: Tensor) -> Tensor:
-        return moved(t, "io") if self._use_io_tiles else t
+            ops.remote_store(handle.buffer, entry, moved(t, "io", self._use_io_tiles))
 
     def _entry(self, handle: RemoteHandle) -> Tensor:
         """The entry for this step. The buffer grows to hold those of all rows and steps."""
@@ -98,8 +96,7 @@ class Transfers:
         handle.buffer.entries = max(handle.buffer.entries, self._steps * rows)
         if offset not in self._entries:
             row = offset(self._row) if callable(offset) else self._row + offset
-            row = row if row.dtype is dtypes.int32 else ops.cast(row, dtypes.int32)
-            self._entries[offset] = row * self._steps + self._step
+            self._entries[offset] = in_dtype(row, dtypes.int32) * self._steps + self._step
         return self._entries[offset]
 
 
