@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import replicasim as rs
 from replicasim import Graph, Tensor, TensorSpec, ops
+from replicasim._ir.tracing import input_like
 from replicasim.models._needed import needed
 from replicasim.models._parallel import recomputed_layer
 from replicasim.models._parameters import parameters_of
@@ -15,10 +16,6 @@ KINDS = ("embedding", "layer", "head")
 
 def kind_of(part: str) -> str:
     return "layer" if part.startswith("layers.") else part
-
-
-def _input_like(spec: TensorSpec, name: str, by_ref: bool = False) -> Tensor:
-    return rs.graph_input(spec.shape, spec.dtype, name, by_ref, spec.meta_shape)
 
 
 class Block:
@@ -39,7 +36,7 @@ class Block:
             self._graph = recomputed_layer(model, mesh, **specs)
         else:
             with mesh.ir.create_empty_graph(kind) as self._graph:
-                own = {name: _input_like(spec, name) for name, spec in specs.items()}
+                own = {name: input_like(spec, name) for name, spec in specs.items()}
                 rs.graph_output(getattr(model, kind)(own.pop("x"), own))
         self._inputs = dict(zip(specs, self._graph.inputs, strict=True))
 
@@ -83,5 +80,5 @@ class Block:
 def graph_over(state: Tensors, name: str, fill: Callable[[dict[str, Tensor]], None]) -> Graph:
     """A graph that takes all of `state` by reference."""
     with rs.gir().create_empty_graph(name) as graph:
-        fill({key: _input_like(t.spec, key, by_ref=True) for key, t in state.items()})
+        fill({key: input_like(t, key, by_ref=True) for key, t in state.items()})
     return graph

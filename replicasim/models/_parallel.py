@@ -58,13 +58,8 @@ def _split_wide_axes(
 
 def tensor_parallel(model: Transformer, group: ReplicaGrouping) -> Transformer:
     """Between the blocks, every member has every row."""
-
-    def enter(x: Tensor) -> Tensor:
-        return collectives.replicated_all_reduce_identical_inputs(x, "add", group)
-
-    def leave(x: Tensor) -> Tensor:
-        return collectives.replicated_all_reduce_identical_grad_inputs(x, "add", group)
-
+    enter = partial(collectives.replicated_all_reduce_identical_inputs, op="add", group=group)
+    leave = partial(collectives.replicated_all_reduce_identical_grad_inputs, op="add", group=group)
     return _split_wide_axes(model, group, enter, leave)
 
 

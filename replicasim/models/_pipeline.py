@@ -49,4 +49,4 @@ def summed_over_ends(mesh: Mesh, gradient: Tensor) -> Tensor:
 
 
 def zeros(spec: rs.TensorSpec, name: str) -> Tensor:
-    return ops.init(spec.shape, spec.dtype, name, "zero", spec.meta_shape or None)
+    return ops.init(spec.shape, spec.dtype, name, "zero", spec.meta_shape)

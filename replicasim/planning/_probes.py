@@ -49,14 +49,15 @@ def probe(mesh: Mesh, kind: str, machine: Accelerator, overlap: str) -> Probe:
         given = {name: _lasting(spec) for name, spec in specs.items()}
 
         y, saved = block.forward(_arriving(mesh.activation), given)
-        _keep(y)
+        needed(y)
         turn = _arriving(rs.TensorSpec(y.shape[:1], rs.int32) if kind == "head" else y.spec, "turn")
         loss, g = cross_entropy(y, turn, 1.0, mesh) if kind == "head" else (turn, turn)
         gradients = block.backward(g, saved, given)
         for name, parameter in parameters.items():
             total = _lasting(rs.TensorSpec(parameter.shape, mesh.reduce_dtype))
             var_updates.accumulate_(total, gradients[name])
-        _keep(gradients["x"], loss)
+        needed(gradients["x"])
+        needed(loss)
 
     program = compile_steps(mesh.ir, ModelProgram(mesh).options)
     simulation = Simulation(program, mesh.plan.kernels, overlap)
@@ -81,11 +82,6 @@ def _never_read() -> None:
 
 def _arriving(spec: rs.TensorSpec, name: str = "x") -> Tensor:
     return ops.init(spec.shape, spec.dtype, name, "undef")
-
-
-def _keep(*results: Tensor) -> None:
-    for t in results:
-        needed(t)
 
 
 def _held_at_turn(program: Program) -> int:

@@ -3,6 +3,7 @@
 import os
 import shlex
 from dataclasses import replace
+from typing import Any
 
 from replicasim._support.source import EXAMPLES
 from replicasim.models import Config, Plan
@@ -12,27 +13,16 @@ SCRIPT = os.path.join(EXAMPLES, "transformer.py")
 
 def toy_plan(plan: Plan) -> Plan:
     """The same kinds of parallelism, each over two replicas, and the same other choices."""
-    tp, cp, pp, dp, ep, virtual_stages, micro_batch = (
-        min(size, 2)
-        for size in (
-            *(plan.tp, plan.cp, plan.pp, plan.dp, plan.ep),
-            *(plan.virtual_stages, plan.micro_batch),
-        )
-    )
+    names = ("tp", "cp", "pp", "dp", "ep", "virtual_stages", "micro_batch")
+    sizes: dict[str, Any] = {name: min(getattr(plan, name), 2) for name in names}
     # Enough to fill the pipeline, and to reach its steady state.
-    micro_batches = min(plan.micro_batches, 2 * pp)
-    if virtual_stages > 1:
-        micro_batches -= micro_batches % pp
+    micro_batches = min(plan.micro_batches, 2 * sizes["pp"])
+    if sizes["virtual_stages"] > 1:
+        micro_batches -= micro_batches % sizes["pp"]
     return replace(
         plan,
-        global_batch=dp * micro_batch * micro_batches,
-        micro_batch=micro_batch,
-        tp=tp,
-        cp=cp,
-        pp=pp,
-        dp=dp,
-        ep=ep,
-        virtual_stages=virtual_stages,
+        **sizes,
+        global_batch=sizes["dp"] * sizes["micro_batch"] * micro_batches,
         # Which tokens a full expert drops depends on the plan, so one replica would differ.
         capacity_factor=None,
     )
