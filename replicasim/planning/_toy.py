@@ -25,6 +25,9 @@ def toy_plan(plan: Plan) -> Plan:
         global_batch=sizes["dp"] * sizes["micro_batch"] * micro_batches,
         # Which tokens a full expert drops depends on the plan, so one replica would differ.
         capacity_factor=None,
+        # A plan takes 1 for True, but the script's switches take no value.
+        sequence_parallel=bool(plan.sequence_parallel),
+        fused_loss=bool(plan.fused_loss),
     )
 
 

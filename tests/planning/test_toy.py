@@ -15,6 +15,7 @@ CASES = [
     (LLAMA, {"dp": 64, "micro_batch": 3, "zero": 3, "recompute": "selective", "fused_loss": True}),
     (GPT, {"tp": 3, "pp": 3, "attention": "plain", "dtype": "fp16", "reduce_dtype": "fp32"}),
     (GPT, {"pp": 3, "dp": 64, "virtual_stages": 2}),
+    (GPT, {"tp": 2, "sequence_parallel": 1, "fused_loss": 1}),
     (MIXTURE, {"cp": 4, "ep": 4, "capacity_factor": 1.0, "kernels": "compiled"}),
 ]
 
