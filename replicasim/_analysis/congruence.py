@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from replicasim._analysis.matching import Matching
 from replicasim._analysis.ssa import SsaForm, SsaValue
+from replicasim._analysis.traversal import reached
 from replicasim._ir.op import Op
 from replicasim._program.digests import Digests
 from replicasim._program.program import Step
@@ -107,19 +108,13 @@ def _commutes(value: SsaValue) -> bool:
 def _private(ssa: SsaForm, calls: dict[Step, Hashable]) -> set[SsaValue]:
     """What comes from a variable or stream of only one role, which is most of a pipeline."""
     users = Counter(effect for role in ssa.program.roles for effect in role.effects)
-    pending = [
+    starts = [
         value
         for value in ssa.all
         if (value.variable and len(ssa.fetched_by_role[value.variable.name]) == 1)
         or (value.step and value.step.op.effect and users[value.step.op.effect] == 1)
     ]
-    private = set(pending)
-    for value in pending:
-        for user in value.users:
-            if user not in private and user.step not in calls:
-                private.add(user)
-                pending.append(user)
-    return private
+    return reached(starts, lambda value: (user for user in value.users if user.step not in calls))
 
 
 def _expression(value: SsaValue, calls: dict[Step, Hashable], digests: Digests) -> Hashable:

@@ -15,7 +15,8 @@ from typing import cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from replicasim._analysis.ssa import SsaForm, SsaValue, reached
+from replicasim._analysis.ssa import SsaForm, SsaValue
+from replicasim._analysis.traversal import reached
 from replicasim._ir.replica import Replica
 from replicasim._program.program import Branch, Program, Step, walk
 from replicasim._program.storage import Buffer, View

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, MutableMapping
+from collections.abc import Hashable, Iterable, Iterator, MutableMapping
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from replicasim._analysis.regions import Region
 from replicasim._program.program import Block, Program, Step, VariableSlot, walk
@@ -19,7 +18,6 @@ from replicasim._program.storage import Buffer, Lifetime, View
 # A buffer; an entry of a remote buffer, or None for its other entries; or a stream's position.
 Cell = Buffer | tuple[Buffer, int | None] | str
 State = MutableMapping[Cell, "SsaValue"]
-T = TypeVar("T")
 
 # A transfer at a computed offset touches every entry. Past this many touches, entries are lumped.
 _MOST_ENTRY_TOUCHES = 100_000
@@ -258,17 +256,6 @@ class SsaForm:
             for view in step.outputs:
                 cells += self._cells(view)
         return dict.fromkeys(cells)
-
-
-def reached(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> set[T]:
-    pending = list(starts)
-    reached = set(pending)
-    while pending:
-        for item in following(pending.pop()):
-            if item not in reached:
-                reached.add(item)
-                pending.append(item)
-    return reached
 
 
 def _entry_of(view: View) -> int | None:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from replicasim._analysis.ssa import SsaForm, SsaValue, reached
+from replicasim._analysis.ssa import SsaForm, SsaValue
+from replicasim._analysis.traversal import reached
 from replicasim._program.program import VariableSlot
 
 

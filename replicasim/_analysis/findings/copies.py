@@ -9,7 +9,8 @@ from replicasim._analysis.findings.wording import described, made_by, some_repli
 from replicasim._analysis.forms import Forms
 from replicasim._analysis.linearity import Product, may_be_product
 from replicasim._analysis.partitions import Partition
-from replicasim._analysis.ssa import SsaValue, reached
+from replicasim._analysis.ssa import SsaValue
+from replicasim._analysis.traversal import reached
 
 
 class _Term(NamedTuple):

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from replicasim._analysis.forms import Forms
 from replicasim._analysis.partitions import Partition
-from replicasim._analysis.ssa import SsaValue, reached
+from replicasim._analysis.ssa import SsaValue
+from replicasim._analysis.traversal import reached
 
 # How many values are searched on each side of a sum, which keeps the time linear.
 _REACH = 200

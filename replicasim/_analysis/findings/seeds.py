@@ -6,7 +6,8 @@ from replicasim._analysis.findings.finding import Finding, finding
 from replicasim._analysis.findings.wording import groups_named, made_by, some_replicas
 from replicasim._analysis.forms import Forms
 from replicasim._analysis.partitions import Partition
-from replicasim._analysis.ssa import SsaValue, reached
+from replicasim._analysis.ssa import SsaValue
+from replicasim._analysis.traversal import reached
 
 
 def shared_seeds(forms: Forms) -> Iterator[Finding]:

@@ -7,9 +7,9 @@ in wrong places. Neither shows until a later op uses it.
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from replicasim._analysis.traversal import reached
 from replicasim._compare.capture import Captured
 from replicasim._compare.judge.counterparts import WHOLE, Match
-from replicasim._compare.judge.graph import reachable
 from replicasim._compare.judge.hidden import is_same_function
 from replicasim._compare.judge.numbers import Pool, close, finite, joined
 from replicasim._compare.judge.relations import Relations
@@ -46,7 +46,7 @@ def unfinished(tensors: list[Captured], relations: Relations) -> set[Captured]:
         own = (p for p in tensor.parents if p.step == tensor.step and p.roundoff)
         return (p for p in own if not relations.is_whole(p))
 
-    return reachable(tensors, parents)
+    return reached(tensors, parents)
 
 
 def is_misreduced(behind: list[Captured], relations: Relations) -> bool:
@@ -123,7 +123,7 @@ def partial_sums_behind(reader: Captured, relations: Relations) -> list[Captured
             if parent.step == of.step and is_part and (is_alike or parent.elements == of.elements):
                 yield parent
 
-    found = reachable([reader], operands) - {reader}
+    found = reached([reader], operands) - {reader}
     return relations.ours.in_order(t for t in found if relations[t].reduction)
 
 

@@ -1,24 +1,11 @@
 """Questions about which of a capture's tensors were made from which."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from functools import cached_property
 
+from replicasim._analysis.traversal import reached
 from replicasim._compare.capture import Capture, Captured, Kind
-
-
-def reachable(
-    start: Iterable[Captured], neighbours: Callable[[Captured], Iterable[Captured]]
-) -> set[Captured]:
-    """These tensors, their neighbours, and so on."""
-    pending = list(start)
-    found = set(pending)
-    for tensor in pending:
-        for other in neighbours(tensor):
-            if other not in found:
-                found.add(other)
-                pending.append(other)
-    return found
 
 
 class Graph:
@@ -41,10 +28,10 @@ class Graph:
                 self.at[tensor.step, tensor.site].append(tensor)
 
     def ancestors(self, tensors: Iterable[Captured]) -> set[Captured]:
-        return reachable(tensors, lambda tensor: tensor.parents)
+        return reached(tensors, lambda tensor: tensor.parents)
 
     def descendants(self, tensors: Iterable[Captured]) -> set[Captured]:
-        return reachable(tensors, self.children.__getitem__)
+        return reached(tensors, self.children.__getitem__)
 
     def in_order(self, tensors: Iterable[Captured]) -> list[Captured]:
         return sorted(tensors, key=self.order.__getitem__)

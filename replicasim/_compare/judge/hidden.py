@@ -7,9 +7,9 @@ nothing has put it right, and other data may show it.
 
 from collections.abc import Iterator
 
+from replicasim._analysis.traversal import reached
 from replicasim._compare.capture import Captured, Kind
 from replicasim._compare.judge.counterparts import Match
-from replicasim._compare.judge.graph import reachable
 from replicasim._compare.judge.numbers import Pool, close, finite, is_varied, joined
 from replicasim._compare.judge.relations import Relations
 
@@ -30,7 +30,7 @@ def hidden_by(tensor: Captured, relations: Relations) -> Captured | None:
         return None
     largest = max(operands, key=lambda operand: operand.elements)
     # Such as the norm that a gradient is divided by.
-    statistics = reachable(
+    statistics = reached(
         [tensor],
         lambda t: (p for p in unmatched(t) if p.elements < largest.elements and p.elements <= 1),
     )
@@ -76,7 +76,7 @@ def hidden_differences(relations: Relations) -> Iterator[tuple[Captured, Capture
             if is_alike and not (tensor.over or tensor.site.backward):
                 yield parent
 
-    updates = reachable(states, elementwise_operands)
+    updates = reached(states, elementwise_operands)
     for tensor in graph.in_order(graph.ancestors(states) & graph.learnt):
         if tensor.kind is not Kind.INTERMEDIATE or tensor.site.backward or not tensor.roundoff:
             continue

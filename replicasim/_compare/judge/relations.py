@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from replicasim._analysis.traversal import reached
 from replicasim._compare.capture import Captured, Kind, Values
 from replicasim._compare.judge.counterparts import (
     MATCHING,
@@ -20,7 +21,7 @@ from replicasim._compare.judge.counterparts import (
     finite_values,
     totals_by_term,
 )
-from replicasim._compare.judge.graph import Graph, reachable
+from replicasim._compare.judge.graph import Graph
 from replicasim._compare.judge.numbers import is_rounding, is_varied, joined, tolerance
 from replicasim._compare.judge.places import Places
 from replicasim._compare.judge.wording import Groups, group_name, groups_among, sums
@@ -82,7 +83,7 @@ class Relations:
 
     def behind(self, tensors: Sequence[Captured]) -> set[Captured]:
         """These, and what they were made from, as far back as that does not match."""
-        return reachable(tensors, lambda t: (p for p in t.parents if not self.matches(p)))
+        return reached(tensors, lambda t: (p for p in t.parents if not self.matches(p)))
 
     def ways(self, tensor: Captured) -> list[Groups]:
         if (replicas := tuple(tensor.values)) not in self._ways:
