@@ -7,20 +7,18 @@ may write them.
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum, auto
 from functools import cache
-from typing import cast
 
 import numpy as np
-from numpy.typing import DTypeLike
 
+from replicasim._analysis.probe import run_kernel
 from replicasim._analysis.ssa import SsaForm, SsaValue
 from replicasim._analysis.traversal import reached
-from replicasim._ir.replica import Replica
 from replicasim._program.program import Branch, Program, Step, walk
 from replicasim._program.storage import Buffer, View
-from replicasim._support.arrays import Array, Shape
+from replicasim._support.arrays import Array
 
 # For each replica, the side that it takes, or None if only a run can tell.
 Sides = tuple[bool | None, ...]
@@ -170,16 +168,6 @@ def _elements(view: View, whole: bytes | bytearray) -> Array:
     return np.ndarray(window.shape, dtype, whole, window.offset * dtype.itemsize, strides)
 
 
-@dataclass
-class _Bench:
-    """As much of a replica as a pure kernel needs."""
-
-    index: int
-
-    def scratch(self, shape: Shape, dtype: DTypeLike) -> Array:
-        return np.zeros(shape, dtype)
-
-
 def _run(value: SsaValue, given: Sequence[bytes], replica: int) -> _Held:
     step, out = value.step, value.view
     assert step and out
@@ -194,9 +182,7 @@ def _run(value: SsaValue, given: Sequence[bytes], replica: int) -> _Held:
     whole = bytearray(out.buffer.spec.nbytes)
     try:
         with np.errstate(all="ignore"):
-            operands = [arrays[view] for view in step.operands]
-            for call in list(op.bind(cast(Replica, _Bench(replica)), *operands)):
-                call()
+            run_kernel(op, [arrays[view] for view in step.operands], replica)
             _elements(out, whole)[...] = arrays[out]
     except Exception:
         # This replica may never reach the step. If it does, the run reports the failure.

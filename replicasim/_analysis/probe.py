@@ -1,22 +1,25 @@
 """Asking an op what it does, by running its kernel on a few elements."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import cast
 
 import numpy as np
-from numpy.typing import DTypeLike
 
+from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
 from replicasim._program.program import Step
 from replicasim._program.storage import View
-from replicasim._support.arrays import Array, Shape
+from replicasim._support.arrays import Array
 
 
-class _Bench:
-    """As much of a replica as a pure kernel needs."""
-
-    def scratch(self, shape: Shape, dtype: DTypeLike) -> Array:
-        return np.zeros(shape, dtype)
+def run_kernel(op: Op, operands: Sequence[Array], index: int | None = None) -> None:
+    """Run a pure kernel, with no real replica. One that asks for an `index` raises without it."""
+    bench = SimpleNamespace(scratch=np.zeros)
+    if index is not None:
+        bench.index = index
+    for call in list(op.bind(cast(Replica, bench), *operands)):
+        call()
 
 
 def probe(step: Step, inputs: Sequence[Array], result: View, length: int) -> Array | None:
@@ -40,9 +43,7 @@ def probe(step: Step, inputs: Sequence[Array], result: View, length: int) -> Arr
             arrays = {v: operand(v, values) for v, values in zip(step.inputs, inputs, strict=True)}
             for view in step.outputs:
                 arrays.setdefault(view, operand(view, np.zeros(length if view.spec.shape else 1)))
-            operands = [arrays[view] for view in step.outputs + step.inputs]
-            for call in list(op.bind(cast(Replica, _Bench()), *operands)):
-                call()
+            run_kernel(op, [arrays[view] for view in step.operands])
             return arrays[result].astype(result.spec.dtype.as_numpy()).reshape(-1)
     except Exception:
         return None
