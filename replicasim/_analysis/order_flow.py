@@ -55,7 +55,7 @@ class OrderFlow:
         """Each operand of a step's result that has an order, with its route to that result."""
         step, out = value.step, value.view
         assert step and out
-        orders = [self.read(*pair, step) for pair in zip(value.reads, value.inputs, strict=False)]
+        orders = [self.read(*pair, step) for pair in value.operands]
         if any(orders):
             found = zip(value.reads, orders, routes_of(value), strict=True)
             yield from (operand for operand in found if operand[1] or operand[2].filled)
@@ -109,4 +109,4 @@ def loss_at(step: Step) -> Loss:
 
 
 def _replaces_out_of_order(view: View) -> bool:
-    return view.spec.nelms == view.buffer.spec.nelms and not view.window.is_dense
+    return view.covers_buffer and not view.window.is_dense

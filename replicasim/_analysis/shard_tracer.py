@@ -99,7 +99,7 @@ class ShardTracer(OrderFlow):
                     given.join(made)
 
     def _settle(self, value: SsaValue, step: Step, out: View) -> None:
-        for view, given in zip(value.reads, value.inputs, strict=False):
+        for view, given in value.operands:
             if (place := _place(view)) is not view.buffer and place in self._origins:
                 # A part of a larger tensor, taken for a shard.
                 whole = self._origins.get(view.buffer)

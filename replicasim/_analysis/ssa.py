@@ -195,7 +195,7 @@ class SsaForm:
             entry = _entry_of(view)
             replaces = entry is not None and entry in self._entries[buffer]
         else:
-            replaces = math.prod(view.window.shape) == buffer.spec.nelms
+            replaces = view.covers_buffer
         for cell in self._cells(view):
             state[cell] = value if replaces else self._new([value, state.get(cell, self.blank)])
             state[cell].patches = not replaces

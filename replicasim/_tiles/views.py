@@ -45,7 +45,7 @@ def sliced(cover: Cover, shape: Shape, axis: int, wanted: range) -> Cover | None
     """The cover of the positions `wanted` along one axis of a tensor of `shape`."""
     if not wanted:
         return Cover((), cover.tiles)
-    before, length, after = _around(shape, axis)
+    before, length, after = prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])
     strides, offset = [len(wanted) * after, after, 1], 0
     if wanted.step < 0:
         wanted, strides[1], offset = wanted[::-1], -after, (len(wanted) - 1) * after
@@ -78,10 +78,6 @@ def concatenated(parts: tuple[tuple[Cover, Shape, int], ...], axis: int) -> Cove
             offset += matrix[1]
 
     return _compact(pieces(), parts[0][0].tiles)
-
-
-def _around(shape: Shape, axis: int) -> tuple[int, int, int]:
-    return prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])
 
 
 def _factorise(pieces: Iterable[Piece], shape: Sequence[int]) -> Iterator[tuple[Piece, ...]]:

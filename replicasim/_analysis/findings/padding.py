@@ -69,7 +69,7 @@ def _keeps_places(user: SsaValue, source: SsaValue, length: int) -> bool:
         return source is user.inputs[0]
     if not (op.keeps_positions or spec.meta_shape):
         return False
-    reads = (view for view, given in zip(user.reads, user.inputs, strict=False) if given is source)
+    reads = (view for view, given in user.operands if given is source)
     return spec.nelms == length and any(view.spec.nelms == length for view in reads)
 
 

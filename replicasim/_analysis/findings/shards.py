@@ -42,7 +42,7 @@ def mixed_orders(ssa: SsaForm) -> Iterator[Finding]:
         if not (step.op.elementwise or step.op.remote_buffer):
             operands = () if step.op.moves_data else step.inputs
         shards = {view.spec.nelms: view for view in reversed(operands) if view.spec.meta_shape}
-        for view, given in zip(value.reads, value.inputs, strict=False):
+        for view, given in value.operands:
             if (length := view.spec.nelms) not in shards or view.spec.meta_shape:
                 continue
             if mark := next((m for m in marks(plain.read(view, given, step)) if not m.loss), None):

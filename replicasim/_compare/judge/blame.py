@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 
 from replicasim._compare.capture import Captured, Kind
 from replicasim._compare.comparison import Difference
-from replicasim._compare.judge.counterparts import Counterpart, Match
+from replicasim._compare.judge.counterparts import Counterpart, Match, finite_values
 from replicasim._compare.judge.culprits import culprit, misplacing, partial_sums_behind
 from replicasim._compare.judge.layouts import regular_layouts
-from replicasim._compare.judge.numbers import finite, rms, size_of
+from replicasim._compare.judge.numbers import rms, size_of
 from replicasim._compare.judge.relations import Relations
 from replicasim._compare.judge.trail import Trail
 from replicasim._compare.judge.wording import (
@@ -86,7 +86,7 @@ def _describe(tensor: Captured, relations: Relations) -> How:
     if counterpart is None:
         return How("different", "unlike any tensor of the reference")
     noise = tensor.noise + counterpart.noise
-    found = {replica: finite(array) for replica, array in tensor.values.items()}
+    found = finite_values(tensor)
     closest = {replica: _closest(array, counterpart) for replica, array in found.items()}
     expected = {replica: array for replica, array in closest.items() if array is not None}
     if len(expected) < len(found):

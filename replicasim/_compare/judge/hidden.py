@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from replicasim._analysis.traversal import reached
 from replicasim._compare.capture import Captured, Kind
-from replicasim._compare.judge.counterparts import Match
+from replicasim._compare.judge.counterparts import WHOLE, Match
 from replicasim._compare.judge.numbers import Pool, close, finite, is_varied, joined
 from replicasim._compare.judge.relations import Relations
 
@@ -18,7 +18,7 @@ _OFF = (Match.SCALED, Match.DIFFERENT)
 
 def hidden_by(tensor: Captured, relations: Relations) -> Captured | None:
     """The operand that differs, if this tensor matches only because its op is blind to that."""
-    if tensor.over or relations[tensor].match not in (Match.EQUAL, Match.PIECES):
+    if tensor.over or relations[tensor].match not in WHOLE:
         return None
     learnt = relations.ours.learnt
 
@@ -87,7 +87,7 @@ def hidden_differences(relations: Relations) -> Iterator[tuple[Captured, Capture
             if (
                 _is_wrong_gradient(operand, tensor, relations)
                 if is_gradient
-                else _is_wrong_statistic(operand, tensor, relations)
+                else _is_wrong_statistic(tensor, relations)
             ):
                 yield operand, tensor
 
@@ -98,7 +98,7 @@ def _is_wrong_gradient(operand: Captured, hider: Captured, relations: Relations)
     return is_varied(joined(operand.values.values())) and not is_masked
 
 
-def _is_wrong_statistic(operand: Captured, hider: Captured, relations: Relations) -> bool:
+def _is_wrong_statistic(hider: Captured, relations: Relations) -> bool:
     """One number matches by chance among many, so it must match the one made at the same turn."""
     own = [
         t

@@ -17,7 +17,7 @@ from replicasim._compare.judge.numbers import (
     size_of,
 )
 from replicasim._support.arrays import Array
-from replicasim._support.source import is_installed
+from replicasim._support.source import is_own
 from replicasim._support.words import replica_list
 
 # Disjoint sets of replicas.
@@ -112,10 +112,6 @@ def named(tensor: Captured) -> str:
 
 def difference_at(tensor: Captured, code: str, message: str, *details: str) -> Difference:
     source = tensor.site.source
-    callers = [
-        line
-        for line, _ in tensor.site.stack[1:]
-        if line != source and not is_installed(line.file) and not line.file.startswith("<")
-    ]
+    callers = [line for line, _ in tensor.site.stack[1:] if line != source and is_own(line.file)]
     stack = tuple(map(str, dict.fromkeys(callers)))
     return Difference(code, message, details, source.file, source.line, tensor.step or None, stack)

@@ -7,6 +7,7 @@ from itertools import chain
 
 import numpy as np
 
+from replicasim._analysis.partitions import numbered
 from replicasim._compare.capture import Capture, Captured, Kind, Values, Variable, in_order
 from replicasim._compare.pytorch.trace import Kept, Trace
 from replicasim._ir.grouping import Grouping
@@ -114,10 +115,9 @@ class _Merged:
         if all(kept.is_replicated or kept.place for kept in holders.values()):
             return Variable(states, dict.fromkeys(states[0].values, 0))
         # Nothing says how it is laid out, so ranks have the same piece if they always agree.
-        numbers: dict[bytes, int] = {}
-        histories = {r: b"".join(s.values[r].tobytes() for s in states) for r in states[0].values}
-        pieces = {r: numbers.setdefault(own, len(numbers)) for r, own in histories.items()}
-        return Variable(states, pieces)
+        ranks = states[0].values
+        pieces = numbered(b"".join(s.values[r].tobytes() for s in states) for r in ranks)
+        return Variable(states, dict(zip(ranks, pieces, strict=True)))
 
     def link(self) -> None:
         parents = defaultdict[Captured, dict[Captured, None]](dict)

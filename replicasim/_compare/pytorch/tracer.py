@@ -167,9 +167,7 @@ class Tracer(Listener):
     def meets(self, held: Sequence[Held]) -> None:
         self._states.meet(held)
 
-    @_apart
-    def updating(self, held: Sequence[Held]) -> None:
-        self._states.meet(held)
+    updating = meets
 
     @_apart
     def updated(self, held: Sequence[Held]) -> None:
