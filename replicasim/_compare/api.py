@@ -133,9 +133,8 @@ def _pairs(
             f"The script runs {counted(len(theirs), 'Session')} at one count and {len(ours)} at "
             "the other. Choose one with --session."
         )
-    pairs = list(zip(theirs, ours, strict=True))
-    counts = [(a.compiled.program.replicas, b.compiled.program.replicas) for a, b in pairs]
-    return (pair for pair, (a, b) in zip(pairs, counts, strict=True) if a != b)
+    pairs = zip(theirs, ours, strict=True)
+    return ((a, b) for a, b in pairs if a.compiled.program.replicas != b.compiled.program.replicas)
 
 
 def _compare_sessions(

@@ -1,8 +1,8 @@
 """From what the replicas kept to captured tensors, each with the ones that it was made from."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from replicasim._compare.capture import Captured, Kind, Site, Values, in_order, 
 from replicasim._compare.sessions.instrument import Tap, Tapped, is_float
 from replicasim._program.program import Step, VariableSlot
 from replicasim._program.storage import Buffer, View
-from replicasim._support.arrays import Array, Shape, as_float64
+from replicasim._support.arrays import Array, as_float64
 from replicasim._support.source import Source, TracedSource
 from replicasim.dtypes import bfloat16, dtype
 
@@ -24,26 +24,13 @@ def roundoff_of(kind: dtype) -> float:
     return float(np.finfo(kind.as_numpy()).eps) / 2 if is_float(kind) or kind.is_complex else 0.0
 
 
-class _Described(NamedTuple):
-    """What is the same each time that a tap is passed."""
-
-    kind: Kind
-    name: str
-    site: Site
-    shape: Shape
-    dtype: str
-    roundoff: float
-    settings: Hashable
-
-
 class Dataflow:
     def __init__(self, tapped: Tapped) -> None:
         self._taps, self._replicas = tapped.taps, tapped.plain.replicas
-        self._described = [_describe(tap) for tap in self._taps]
-        lengths = (
-            np.prod(d.shape) * t.has_values
-            for d, t in zip(self._described, self._taps, strict=True)
-        )
+        self._makers = [_maker(tap) for tap in self._taps]
+        specs = (tap.view.spec for tap in self._taps)
+        self._shapes = [spec.shape + (2,) * spec.dtype.is_complex for spec in specs]
+        lengths = (np.prod(s) * t.has_values for s, t in zip(self._shapes, self._taps, strict=True))
         self._lengths = np.fromiter(lengths, np.int64)
         self._made: list[Captured] = []
         # On each replica, the tensors that each buffer's elements last came from.
@@ -106,7 +93,7 @@ class Dataflow:
                 if (tensor := tensors.get((number, passes[number]))) is None:
                     tensor = tensors[number, passes[number]] = self._add(number, step)
                 _link(tensor, parents)
-                shape = self._described[number].shape
+                shape = self._shapes[number]
                 if tap.has_values:
                     tensor.values[replica] = flat[own].reshape(shape)
                     tensor.size, tensor.noise = max(tensor.size, size), max(tensor.noise, noise)
@@ -132,10 +119,7 @@ class Dataflow:
             _link(tensor, sent[pair].popleft())
 
     def _add(self, number: int, step: int) -> Captured:
-        kind, name, site, _, dtype_name, roundoff, settings = self._described[number]
-        tensor = Captured(kind, name, site, step, {}, [], dtype_name, roundoff, settings=settings)
-        op = self._taps[number].step.op
-        tensor.over = self._taps[number].step.grouping
+        tensor, op = self._makers[number](step, {}), self._taps[number].step.op
         if op.draws:
             tensor.seeds, tensor.is_dropout = {}, not op.without_dropout().draws
         self._made.append(tensor)
@@ -173,19 +157,21 @@ def _link(tensor: Captured, parents: Sequence[Captured]) -> None:
         tensor.parents = [p for p in dict.fromkeys([*tensor.parents, *parents]) if p is not tensor]
 
 
-def _describe(tap: Tap) -> _Described:
+def _maker(tap: Tap) -> Callable[[int, Values], Captured]:
+    """It holds what is the same each time that the tap is passed."""
     step, spec = tap.step, tap.view.spec
     op, source = step.op, step.source
     kind = Kind.INPUT if op.stream_read else Kind.OUTPUT if op.stream_written else Kind.INTERMEDIATE
     traced = (source.backward, source.stack) if isinstance(source, TracedSource) else ()
-    return _Described(
+    return partial(
+        Captured,
         kind,
         op.stream_read or op.stream_written or tap.view.name,
         Site(Source(*source), op.label, *traced),
-        spec.shape + (2,) * spec.dtype.is_complex,
-        spec.dtype.name,
-        roundoff_of(spec.dtype),
-        repr(op),
+        dtype=spec.dtype.name,
+        roundoff=roundoff_of(spec.dtype),
+        settings=repr(op),
+        over=step.grouping,
     )
 
 

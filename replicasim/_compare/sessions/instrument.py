@@ -14,7 +14,6 @@ from replicasim._ir.op import Copy, Op
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._passes.copies import remove_copies
-from replicasim._passes.finish import finish
 from replicasim._passes.inline.emitter import temporary
 from replicasim._passes.prune import prune
 from replicasim._program.program import Block, Program, Step
@@ -47,14 +46,6 @@ class Nudge(Op):
         return nudged(x) if moves else as_float64(x)
 
 
-class Widened(NamedTuple):
-    """A program in float64. By name, its constants for the exact run and for the nudged one."""
-
-    program: Program
-    exact: dict[str, Array]
-    nudged: dict[str, Array]
-
-
 class Tap(NamedTuple):
     """One thing that is kept each time that a step runs."""
 
@@ -80,17 +71,7 @@ class Tapped:
         self.taps: list[Tap] = []
         # The most elements in an intermediate tensor that is kept, or None if all are.
         self.largest = _largest_kept(program, steps)
-        self._program = program.with_blocks(self._tapped)
-
-    def in_own_dtypes(self) -> Program:
-        return self._program.in_each_role(finish)
-
-    def widened(self, nudge: Callable[[Array], Array]) -> Widened:
-        """`nudge` gives each float constant's values in the nudged run."""
-        widening = _Widening(nudge)
-        slots = (replace(slot, view=widening.view(slot.view)) for slot in self._program.variables)
-        program = replace(self._program.with_blocks(widening.block), variables=tuple(slots))
-        return Widened(program.in_each_role(finish), widening.exact, widening.nudged)
+        self.program = program.with_blocks(self._tapped)
 
     def _tapped(self, block: Block) -> Iterator[Step]:
         for step in block:
@@ -146,12 +127,17 @@ def _executions(block: Block, count: int) -> Iterator[tuple[Step, int]]:
             yield from _executions(nested, count * (step.op.repeats or 1))
 
 
-class _Widening:
-    def __init__(self, nudge: Callable[[Array], Array]) -> None:
+class Widened:
+    """A program in float64. By name, its constants for the exact run and for the nudged one."""
+
+    def __init__(self, program: Program, nudge: Callable[[Array], Array]) -> None:
+        """`nudge` gives each float constant's values in the nudged run."""
         self._nudge = nudge
         self._buffers: dict[Buffer, Buffer] = {}
         self.exact: dict[str, Array] = {}
         self.nudged: dict[str, Array] = {}
+        slots = (replace(slot, view=self._view(slot.view)) for slot in program.variables)
+        self.program = replace(program.with_blocks(self._block), variables=tuple(slots))
 
     def _constant(self, like: Buffer, exact: Array, nudged: Array) -> Buffer:
         name = f"widened constant {len(self.exact)}"
@@ -159,7 +145,7 @@ class _Widening:
         spec = TensorSpec(exact.shape, dtypes.float64)
         return Buffer(name, spec, Lifetime.CONSTANT, like.placement, exact.copy())
 
-    def view(self, view: View) -> View:
+    def _view(self, view: View) -> View:
         buffer = view.buffer
         if not is_float(buffer.spec.dtype):
             return view
@@ -170,12 +156,10 @@ class _Widening:
             self._buffers[buffer] = replace(wide, spec=_wide(buffer.spec))
         return View(self._buffers[buffer], view.window, view.name, _wide(view.spec), view.path)
 
-    def block(self, block: Block) -> Iterator[Step]:
+    def _block(self, block: Block) -> Iterator[Step]:
         for step in block:
-            inputs, outputs = (
-                tuple(map(self.view, step.inputs)),
-                tuple(map(self.view, step.outputs)),
-            )
+            inputs = tuple(map(self._view, step.inputs))
+            outputs = tuple(map(self._view, step.outputs))
             is_draw = step.op.draws and inputs == step.inputs
             # Streams keep their dtypes, and so do draws, whose numbers depend on theirs.
             if step.op.stream_written:

@@ -19,8 +19,9 @@ from replicasim._compare.capture import (
     nudged,
 )
 from replicasim._compare.sessions.dataflow import Dataflow, Kept, roundoff_of
-from replicasim._compare.sessions.instrument import Tapped, is_float
+from replicasim._compare.sessions.instrument import Tapped, Widened, is_float
 from replicasim._compare.sessions.journal import Command, Journal
+from replicasim._passes.finish import finish
 from replicasim._program.program import Program, VariableSlot, groupings_in, walk
 from replicasim._runtime.control.controller import Controller, Loaded
 from replicasim._runtime.execute.report import failure_in
@@ -92,6 +93,7 @@ class _Run:
 
 @contextmanager
 def _loaded(program: Program, journal: Journal) -> Iterator[_Replicas]:
+    program = program.in_each_role(finish)
     controller = controller_for(program)
     loaded = controller.load(program)
     try:
@@ -106,12 +108,12 @@ def capture(journal: Journal, other: Journal, steps: int, dropout: bool) -> Capt
     with ExitStack() as stack, collector_paused():
         tapped = Tapped(journal.compiled.written.program, steps, dropout)
         constant = partial(_nudged_constant, shared=_half_mantissas(other.compiled.unmerged))
-        widened = tapped.widened(constant)
+        widened = Widened(tapped.program, constant)
         wide = stack.enter_context(_loaded(widened.program, journal))
         forms = [
             _Run(wide, as_float64, widened.exact),
             _Run(wide, nudged, widened.nudged),
-            _Run(stack.enter_context(_loaded(tapped.in_own_dtypes(), journal)), np.asarray),
+            _Run(stack.enter_context(_loaded(tapped.program, journal)), np.asarray),
         ]
         flow, states = _replay(journal.steps[:steps], forms, tapped)
     program = tapped.plain
