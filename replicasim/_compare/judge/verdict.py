@@ -1,6 +1,5 @@
 """The verdict on two captures."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
@@ -142,19 +141,14 @@ def _left_out(results: Sequence[Result]) -> Iterator[str]:
 
 
 def _lines(relations: Relations, step: int) -> Iterator[Line]:
-    worst: dict[tuple[Source, str, bool], Match] = {}
-    counts: Counter[tuple[Source, str, bool]] = Counter()
-    ranks = list(Match)
+    lines: dict[tuple[Source, str, bool], list[Match]] = {}
     for tensor in relations.ours.capture.tensors:
         if (
             tensor.kind is Kind.INTERMEDIATE
             and tensor.step == step
             and relations[tensor].match is not Match.UNKNOWN
         ):
-            line, match = tensor.site.line, relations[tensor].match
-            worst[line] = max(worst.get(line, match), match, key=ranks.index)
-            counts[line] += 1
-    for (source, op, backward), match in worst.items():
-        yield Line(
-            *source, op, backward, match.value, match in MATCHING, counts[source, op, backward]
-        )
+            lines.setdefault(tensor.site.line, []).append(relations[tensor].match)
+    for (source, op, backward), matches in lines.items():
+        worst = max(matches, key=list(Match).index)
+        yield Line(*source, op, backward, worst.value, worst in MATCHING, len(matches))
