@@ -8,11 +8,11 @@ from contextlib import contextmanager
 
 import click
 
-from replicasim._cli.numbers import Count
+from replicasim._cli.flags import replicas_option
 from replicasim._cli.output import OutputFile
 from replicasim._cli.script import show_users_traceback
 from replicasim._cost import calibration
-from replicasim._runtime.launch import environment, start
+from replicasim._runtime.launch import start
 from replicasim._support import script_context
 from replicasim._support.words import counted, printable
 
@@ -20,12 +20,8 @@ _MOST_NOISE = 0.25
 
 
 @click.command()
-@click.option(
-    "-n",
-    "--replicas",
-    type=Count(),
-    metavar="N",
-    help="The ranks to measure with: as many as a node will hold.  [default: the launcher's, or 2]",
+@replicas_option(
+    "The ranks to measure with: as many as a node will hold.  [default: the launcher's, or 2]"
 )
 @click.option(
     "-o",
@@ -63,7 +59,7 @@ def calibrate(replicas: int | None, output: str) -> int:
             )
         return 0
 
-    return start.host_job(measure) if environment.launched() else measure()
+    return start.host_job(measure)
 
 
 @contextmanager

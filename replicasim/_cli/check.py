@@ -5,7 +5,7 @@ import dataclasses
 import click
 
 from replicasim._analysis.findings.finding import Finding
-from replicasim._cli.exits import BadInput
+from replicasim._cli.exits import as_bad_input
 from replicasim._cli.findings import shown
 from replicasim._cli.flags import equal_stream_flag, replicas_flag
 from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
@@ -58,8 +58,6 @@ def _found(subject: Subject, equal_streams: tuple[str, ...]) -> tuple[list[Findi
             found = recording.findings(subject.script, subject.as_json)
         return found, recording.ranks_of(subject.script)
     compilation = subject.inspect()
-    try:
+    with as_bad_input(ValueError, worded="--equal-stream: {}".format):
         stream_names(compilation._ir, equal_streams)
-    except ValueError as error:
-        raise BadInput(f"--equal-stream: {error}") from None
     return compilation.findings(equal_streams), compilation.replicas

@@ -5,14 +5,14 @@ from typing import Any
 import click
 
 import replicasim
-from replicasim._cli.exits import BadInput, refusing_hard_exits
-from replicasim._cli.flags import stacked
+from replicasim._cli.exits import as_bad_input, refusing_hard_exits
+from replicasim._cli.flags import replicas_option, stacked
 from replicasim._cli.inspecting import echo_json, json_flag, stdout_to_stderr
 from replicasim._cli.numbers import Count
 from replicasim._cli.script import Script, script_arguments, script_command
 from replicasim._compare.comparison import Comparison
 from replicasim._compare.judge.layouts import Declared
-from replicasim._runtime.launch import environment, start
+from replicasim._runtime.launch import start
 from replicasim._support import script_context
 
 comparison_flags = stacked(
@@ -47,13 +47,7 @@ comparison_flags = stacked(
 
 
 @script_command
-@click.option(
-    "-n",
-    "--replicas",
-    type=Count(),
-    metavar="N",
-    help="The replica count to compare with the reference.",
-)
+@replicas_option("The replica count to compare with the reference.")
 @comparison_flags
 @click.option(
     "--session",
@@ -83,7 +77,7 @@ def compare(
             click.echo(comparison)
         return comparison.exit_code
 
-    return start.host_job(report) if environment.launched() else report()
+    return start.host_job(report)
 
 
 def compared(script: Script, layouts: tuple[str, ...], **flags: Any) -> Comparison:
@@ -101,11 +95,9 @@ def compared(script: Script, layouts: tuple[str, ...], **flags: Any) -> Comparis
     if script.is_for_torch() and flags.get("session"):
         raise click.UsageError(f"{script.path} is a PyTorch script, so --session does not apply.")
     script.read()
-    try:
+    with as_bad_input(ValueError):
         for how in declared.values():
             Declared.parse(how)
-    except ValueError as error:
-        raise BadInput(str(error)) from None
     with stdout_to_stderr(), refusing_hard_exits():
         return replicasim.compare(
             script.path, script.args, replicas=replicas, layouts=declared, **flags

@@ -1,7 +1,6 @@
 """`replicasim estimate`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import click
 
@@ -29,23 +28,6 @@ _SAME_TOKENS = (
 )
 
 
-class MachineFile(click.ParamType):  # type: ignore[type-arg]
-    name = "machine"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        try:
-            return load(value)
-        except OSError as error:
-            self.fail(f"Cannot open {value!r}: {error.strerror}.", param, ctx)
-        except MachineFileError as error:
-            self.fail(f"Cannot use {value!r}: {error}", param, ctx)
-
-
-MACHINE_HELP = (
-    "An accelerator, such as h100 or a100-80gb, or a machine file.  "
-    "[default: a cluster of 8-core CPU nodes]"
-)
-
 overlap_flags = stacked(
     click.option(
         "--overlap",
@@ -57,7 +39,13 @@ overlap_flags = stacked(
 )
 
 machine_flags = stacked(
-    click.option("--machine", "machine_name", metavar="NAME|FILE", help=MACHINE_HELP),
+    click.option(
+        "--machine",
+        "machine_name",
+        metavar="NAME|FILE",
+        help="An accelerator, such as h100 or a100-80gb, or a machine file.  "
+        "[default: a cluster of 8-core CPU nodes]",
+    ),
     click.option(
         "--kernels",
         type=click.Choice(KERNELS),
@@ -74,15 +62,20 @@ machine_flags = stacked(
 
 def chosen_machine(name: str | None, **needs_accelerator: object) -> Machine | Accelerator:
     """The machine of `--machine`. The other flags are refused if they are given for CPUs."""
-    context = click.get_current_context()
-    flag = next(param for param in context.command.params if param.name == "machine_name")
-    machine: Machine | Accelerator = (
-        DEFAULT if name is None else MachineFile().convert(name, flag, context)
-    )
+    try:
+        machine = DEFAULT if name is None else load(name)
+    except OSError as error:
+        raise _bad_machine(f"Cannot open {name!r}: {error.strerror}.") from None
+    except MachineFileError as error:
+        raise _bad_machine(f"Cannot use {name!r}: {error}") from None
     given = [name for name, value in needs_accelerator.items() if value is not None]
     if given and isinstance(machine, Machine):
         raise BadInput(f"--{given[0]} needs an accelerator. Add one, such as --machine h100.")
     return machine
+
+
+def _bad_machine(message: str) -> click.BadParameter:
+    return click.BadParameter(message, param_hint=["--machine"])
 
 
 def chosen_overlap(overlap: str | None, no_overlap: bool, machine: Machine | Accelerator) -> str:

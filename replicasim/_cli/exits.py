@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
@@ -23,6 +23,15 @@ class BadInput(click.ClickException):
     """The command could not do its work. Exit code 1 is left for what it finds."""
 
     exit_code = 2
+
+
+@contextmanager
+def as_bad_input(*kinds: type[Exception], worded: Callable[[str], str] = str) -> Iterator[None]:
+    """Errors of these kinds are the user's, so show only their text."""
+    try:
+        yield
+    except kinds as error:
+        raise BadInput(worded(str(error))) from None
 
 
 @contextmanager

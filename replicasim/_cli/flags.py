@@ -25,12 +25,12 @@ def stacked(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     return decorate
 
 
-replicas_flag = click.option(
-    "-n",
-    "--replicas",
-    type=Count(),
-    metavar="N",
-    help="The replica count, for a script that calls replicasim.available_replicas().",
+def replicas_option(help: str) -> Callable[[F], F]:
+    return click.option("-n", "--replicas", type=Count(), metavar="N", help=help)
+
+
+replicas_flag = replicas_option(
+    "The replica count, for a script that calls replicasim.available_replicas()."
 )
 
 equal_stream_flag = click.option(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import click
 
-from replicasim._cli.exits import BadInput
+from replicasim._cli.exits import as_bad_input
 from replicasim._cli.numbers import Count
 from replicasim._ir.grouping import Grouping
 from replicasim._support.words import counted, number_list
@@ -35,10 +35,8 @@ _MOST_COLUMNS = 32
 )
 def groups(replicas: int, stride: int, size: int | None) -> None:
     """Draw which replica is in which group, for a grouping and its transpose."""
-    try:
+    with as_bad_input(ValueError):
         grouping = Grouping.strided(replicas, stride, size)
-    except ValueError as error:
-        raise BadInput(str(error)) from None
     click.echo(
         "\n".join(
             [*_drawing("Grouping", grouping), "", *_drawing("Transpose", grouping.transpose())]

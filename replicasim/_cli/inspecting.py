@@ -12,14 +12,14 @@ from typing import Any
 import click
 
 import replicasim
-from replicasim._cli.exits import BadInput, refusing_hard_exits
+from replicasim._cli.exits import BadInput, as_bad_input, refusing_hard_exits
 from replicasim._cli.flags import compile_flags, stacked, take_overrides
 from replicasim._cli.numbers import Count
 from replicasim._cli.script import Script, script_arguments, script_command, show_users_traceback
 from replicasim._ir.ir import Ir
 from replicasim._passes.pipeline import Compiled
 from replicasim._reports.compilation import Compilation
-from replicasim._runtime.launch import environment, start
+from replicasim._runtime.launch import start
 from replicasim._runtime.launch.abort import INTERRUPTED
 from replicasim._support import script_context
 from replicasim._support.scripts import afresh
@@ -122,10 +122,8 @@ class Subject:
             )
         if not irs:
             raise BadInput("The script ended without making an Ir.")
-        try:
+        with as_bad_input(ProgramError, RuntimeError, ValueError):
             last = replicasim.compile(irs[-1])
-        except (ProgramError, RuntimeError, ValueError) as error:
-            raise BadInput(str(error)) from None
         return last, "The script ended without a Session, so this is its last Ir."
 
 
@@ -147,7 +145,7 @@ def inspecting_command(function: Callable[..., int | None]) -> click.Command:
             script.hint_at_misplaced_flags()
             return function(subject, **flags) or 0
 
-        return start.host_job(inspect) if environment.launched() else inspect()
+        return start.host_job(inspect)
 
     session_flag = click.option(
         "--session",

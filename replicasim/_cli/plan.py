@@ -139,7 +139,8 @@ def _sweep(
     if path.endswith(".json") or os.path.isdir(path):
         raise click.UsageError("--vary is for scripts. For a model, list values, as in --tp 4,8.")
     script.read()
-    script.refuse_torch()
+    if script.is_for_torch():
+        raise BadInput(f"{path} is a PyTorch script, which this command does not take.")
     if kernels := given.pop("kernels", None):
         if kernels[1:]:
             raise click.UsageError("A script is priced with one kind of --kernels.")

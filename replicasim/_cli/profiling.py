@@ -37,7 +37,7 @@ class Profiler:
 
     def __init__(self, trace: str | None, profile: bool, script: str) -> None:
         self._trace, self._profile = trace, profile
-        self._recording: Recording | None = None
+        self.recording: Recording | None = None
         self._process = os.getpid()
         if trace is None and not profile:
             return
@@ -56,29 +56,25 @@ class Profiler:
                     # Rank 0 alone finds this, and the others would wait for it.
                     abort.abort(refusal.exit_code, refusal.message)
                 raise
-        self._recording = Recording(0 if trace is None else EVENT_LIMIT)
-        script_context.enter(listener=self._recording)
+        self.recording = Recording(0 if trace is None else EVENT_LIMIT)
+        script_context.enter(listener=self.recording)
 
     @property
     def wanted(self) -> bool:
         return self._profile or self._trace is not None
 
-    @property
-    def recording(self) -> Recording | None:
-        return self._recording
-
     def finish(self) -> bool:
         """Print and write, once. Returns False if the trace could not be written."""
-        recording = self._recording
+        recording = self.recording
         # A child that the script forked also calls this, and must not write.
         if recording is None or os.getpid() != self._process:
             return True
         from replicasim._reports.profile import profile_lines
 
         with recording.lock:
-            if self._recording is None:
+            if self.recording is None:
                 return True
-            self._recording = None
+            self.recording = None
             with suppress(OSError, ValueError):
                 sys.stdout.flush()
             ran = [totals for totals in recording.totals.values() if totals.runs]

@@ -1,11 +1,10 @@
 """How the commands that inspect a script get the program of one that is written for `torchrun`."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 from replicasim._analysis.findings.finding import Finding, finding
 from replicasim._cli import torchrun
-from replicasim._cli.exits import BadInput
+from replicasim._cli.exits import as_bad_input
 from replicasim._cli.script import Script
 from replicasim._program.options import Options
 from replicasim._runtime.launch import limits
@@ -26,16 +25,14 @@ def ranks_of(script: Script) -> int:
 
 def at_scale(script: Script, merges: bool, err: bool) -> Recorded:
     """Without `merges` the calls stay as the script makes them, unless a flag says otherwise."""
-    with _refusing():
-        recorded = _record(compilation.at_scale, script, merges)
+    recorded = _record(compilation.at_scale, script, merges)
     script.say_once(_which(recorded, "with fake tensors and a fake process group"), err=err)
     return recorded
 
 
 def findings(script: Script, err: bool) -> list[Finding]:
     try:
-        with _refusing():
-            recorded = _record(compilation.on_ranks, script, False)
+        recorded = _record(compilation.on_ranks, script, False)
     except job.CallFault as fault:
         remedy = "Every rank of a group must make each of its calls, in the same order."
         lines = [line.strip() for line in str(fault).split("\n")]
@@ -58,19 +55,10 @@ def _record(
     record: Callable[[str, Sequence[str], int, Options], Recorded], script: Script, merges: bool
 ) -> Recorded:
     torchrun.require_torch(script)
-    try:
+    with as_bad_input(ValueError):
         options = Options(**{"merge": merges, **script.overrides})
-    except ValueError as error:
-        raise BadInput(str(error)) from None
-    return record(script.path, script.args, ranks_of(script), options)
-
-
-@contextmanager
-def _refusing() -> Iterator[None]:
-    try:
-        yield
-    except job.NotRecorded as error:
-        raise BadInput(str(error)) from None
+    with as_bad_input(job.NotRecorded):
+        return record(script.path, script.args, ranks_of(script), options)
 
 
 def _which(recorded: Recorded, how: str) -> str:

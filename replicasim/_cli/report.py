@@ -11,7 +11,7 @@ import replicasim
 from replicasim._cli import recording
 from replicasim._cli.compare import compared, comparison_flags
 from replicasim._cli.estimate import chosen_machine, chosen_overlap, machine_flags
-from replicasim._cli.exits import BadInput
+from replicasim._cli.exits import as_bad_input
 from replicasim._cli.flags import equal_stream_flag, replicas_flag
 from replicasim._cli.inspecting import Subject, inspecting_command
 from replicasim._cli.output import OutputFile
@@ -63,12 +63,10 @@ def report(
     compilation = recording.for_report(script) if subject.is_for_torch else subject.inspect()
     title = shlex.join([os.path.basename(script.path), *script.args])
     about, version = compilation._about(kernels, tokens), replicasim.__version__
-    try:
+    with as_bad_input(ValueError, worded=printable):
         page = render(
             title, version, compilation, machine, tensor, equal_streams, about, overlap, comparison
         )
-    except ValueError as error:
-        raise BadInput(printable(str(error))) from None
     content = page.encode(errors="backslashreplace")
     file.write([content])
     click.echo(f"Wrote {printable(output)} ({byte_size(len(content))}).")

@@ -102,7 +102,7 @@ def run(
         script.read()
         start.spmd_controller()
         abort.abort_on_exceptions()
-    return start.host_job(run_script) if job and not spmd else run_script()
+    return run_script() if spmd else start.host_job(run_script)
 
 
 def _restart_on_ranks(ranks: int) -> NoReturn:

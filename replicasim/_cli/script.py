@@ -19,7 +19,7 @@ from replicasim._runtime.launch.abort import INTERRUPTED
 from replicasim._support import script_context
 from replicasim._support.scripts import run_as_main
 from replicasim._support.source import users_traceback
-from replicasim._support.torch_scripts import is_torch_script, only_run_takes
+from replicasim._support.torch_scripts import is_torch_script
 from replicasim._support.words import counted
 from replicasim.errors import LaunchError, ReplicaLostError
 
@@ -60,10 +60,6 @@ class Script:
                 return file.read()
         except OSError as error:
             raise BadInput(f"Cannot open the script {self.path!r}: {error.strerror}.") from None
-
-    def refuse_torch(self) -> None:
-        if self.is_for_torch():
-            raise BadInput(only_run_takes(self.path))
 
     def is_for_torch(self) -> bool:
         # Reading a pipe here would leave nothing to run.

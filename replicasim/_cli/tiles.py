@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from replicasim._cli.exits import BadInput
+from replicasim._cli.exits import BadInput, as_bad_input
 from replicasim._cli.flags import replicas_flag
 from replicasim._cli.inspecting import Subject, echo_json, inspecting_command, json_flag
 from replicasim._reports.schedule import Json
@@ -30,10 +30,8 @@ def tiles(subject: Subject, tensor: str | None, as_json: bool) -> None:
             "For its memory on a GPU, use: replicasim estimate --machine h100"
         )
     compilation = subject.inspect()
-    try:
+    with as_bad_input(ValueError, worded=printable):
         result = compilation.tiles(tensor)
-    except ValueError as error:
-        raise BadInput(printable(str(error))) from None
     if as_json:
         echo_json(result)
         return

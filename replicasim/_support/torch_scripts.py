@@ -43,10 +43,6 @@ def is_torch_script(path: str, source: bytes) -> bool:
     return distributed
 
 
-def only_run_takes(path: str) -> str:
-    return f"{path} is a PyTorch script, which this command does not take."
-
-
 def _names_in(source: bytes) -> Iterator[tuple[int, str]]:
     """What the code imports, or takes from `torch`, each with its number of leading dots."""
     try:

@@ -94,8 +94,10 @@ def on_first_instance(what: str, action: Callable[[], None]) -> None:
 
 
 def host_job(script: Callable[[], int]) -> int:
-    """Run `script` on rank 0 while the other ranks serve it. Returns this rank's exit code."""
+    """Run `script`: in a job, on rank 0 while the others serve it. Returns the exit code."""
     global _job_controller
+    if not environment.launched():
+        return script()
     mpi.join_job()
     from replicasim._runtime.launch.job import Job
 
