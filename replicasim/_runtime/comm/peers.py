@@ -23,9 +23,8 @@ from replicasim._support.words import replica_list
 
 # After waiting for so long, a rank tells the others, which may be waiting for it in turn.
 _STANDSTILL_SECONDS = 1.0
-# Waking from a nap takes longer than a small call, so at first a rank only offers its core to the
-# others. Later naps stay short while data moves, because MPI moves it only when polled.
-_SPIN_SECONDS = 1e-2
+# Naps stay short while data moves, because MPI moves it only when polled.
+_NAP_DIVISOR = 50
 _SHORTEST_NAP, _LONGEST_NAP = 1e-5, 5e-3
 
 
@@ -112,7 +111,7 @@ class Peers:
                 if waited > _STANDSTILL_SECONDS:
                     told = told or self._stand_still()
                     self._look_for_deadlock()
-                _pause(waited, _SHORTEST_NAP if moving else _LONGEST_NAP)
+                world.pause(waited, _NAP_DIVISOR, _SHORTEST_NAP if moving else _LONGEST_NAP)
         finally:
             self._threads[thread] = None
         return pending.announced
@@ -141,7 +140,7 @@ class Peers:
         began = time.monotonic()
         while self._sending or sum(not s.waits for s in self._standstills.values()) < self.size:
             self._listen()
-            _pause(time.monotonic() - began)
+            world.pause(time.monotonic() - began, _NAP_DIVISOR, _LONGEST_NAP)
 
     def gather(self, value: object) -> list[Any] | None:
         """Every rank's value, on rank 0. All ranks call this together, after `leave`."""
@@ -215,10 +214,3 @@ class Peers:
             + (f", waiting for {replica_list(absent, 'rank')}" if absent else ""),
             sorted(pending.announced),
         )
-
-
-def _pause(waited: float, longest: float = _LONGEST_NAP) -> None:
-    if waited < _SPIN_SECONDS:
-        os.sched_yield()
-    else:
-        time.sleep(min(waited / 50, longest))

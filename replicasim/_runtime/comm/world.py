@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from mpi4py import MPI
 
@@ -17,10 +18,11 @@ from replicasim._runtime.control.worker import Worker
 from replicasim._runtime.launch import limits
 from replicasim._support.arrays import Array
 
-# Waiting inside MPI takes a whole core. So poll: without pause while a reply is likely soon, then
-# with naps that grow to a tenth of the time waited.
+# Waiting inside MPI takes a whole core, so ranks poll. Waking from a nap takes longer than a small
+# call, so at first a rank only offers its core to the others.
 _SPIN_SECONDS = 0.01
-_LONGEST_NAP = 0.03
+# A channel's later naps grow to a tenth of the time waited.
+_NAP_DIVISOR, _LONGEST_NAP = 10, 0.03
 
 
 class MpiChannel(Channel):
@@ -59,11 +61,15 @@ class MpiChannel(Channel):
     def _until(self, done: Callable[[], bool]) -> None:
         start = time.monotonic()
         while not done():
-            waited = time.monotonic() - start
-            if waited < _SPIN_SECONDS:
-                os.sched_yield()
-            else:
-                time.sleep(min(waited / 10, _LONGEST_NAP))
+            pause(time.monotonic() - start, _NAP_DIVISOR, _LONGEST_NAP)
+
+
+def pause(waited: float, divisor: int, longest: float) -> None:
+    """Let time pass between two polls. A nap lasts `waited / divisor` seconds, up to `longest`."""
+    if waited < _SPIN_SECONDS:
+        os.sched_yield()
+    else:
+        time.sleep(min(waited / divisor, longest))
 
 
 def new_worker(world: MPI.Intracomm, threads: int | None = None) -> Worker:
@@ -75,9 +81,13 @@ def new_worker(world: MPI.Intracomm, threads: int | None = None) -> Worker:
 
 def ranks_by_machine(world: MPI.Intracomm) -> list[tuple[int, ...]]:
     """The ranks of each machine, in order of their first. All ranks call this together."""
+    return sorted(set(world.allgather(tuple(_gather_on_machine(world, world.rank)))))
+
+
+def _gather_on_machine(world: MPI.Intracomm, value: Any) -> list[Any]:
     machine = MPI.Intracomm(world.Split_type(MPI.COMM_TYPE_SHARED))
     try:
-        return sorted(set(world.allgather(tuple(machine.allgather(world.rank)))))
+        return machine.allgather(value)
     finally:
         machine.Free()
 
@@ -93,11 +103,7 @@ def unlink_shared_memory() -> None:
 def _share_of_cores(world: MPI.Intracomm) -> int:
     """How many BLAS threads this rank may use. With more threads than cores, steps crawl."""
     own = limits.allowed_cores()
-    machine = MPI.Intracomm(world.Split_type(MPI.COMM_TYPE_SHARED))
-    try:
-        neighbours = machine.allgather(own)
-    finally:
-        machine.Free()
+    neighbours = _gather_on_machine(world, own)
     # Each rank may be bound to cores of its own, but they all share a container's quota.
     cores = min(len(set().union(*neighbours)), limits.cpu_quota() or sys.maxsize)
     return max(1, min(len(own), cores // len(neighbours)))

@@ -87,7 +87,8 @@ class Executor:
             except _Abandoned:
                 pass
             except Exception as error:
-                self._fail(error, block, pending)
+                step = block.steps[block.position(pending)]
+                self.failure, self.failed = Failure.of(error, step), True
             if outer is None:
                 self.failed_at = block.position(pending)
         for call in pending:
@@ -97,9 +98,6 @@ class Executor:
                 except Exception:
                     continue
         self.current = outer
-
-    def _fail(self, error: Exception, block: BoundBlock, pending: Iterator[Call]) -> None:
-        self.failure, self.failed = Failure.of(error, block.steps[block.position(pending)]), True
 
     def loop(self, body: BoundBlock, count: int) -> None:
         for _ in range(count):
