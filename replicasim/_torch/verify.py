@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from replicasim._runtime.comm.calls import Call
 from replicasim._runtime.comm.peers import Peers
 from replicasim._runtime.launch.abort import abort_in_turn
+from replicasim._support.ranks import sets_by
 from replicasim._support.source import own_line
 from replicasim._support.words import counted, first_few, replica_list
 from replicasim._torch.buffers import Buffer
@@ -105,11 +106,9 @@ class Verifier:
     def _compare(self, calls: dict[int, Call]) -> None:
         own = calls[self._peers.rank]
         for position, (name, _) in enumerate(own.payload):
-            holders = defaultdict[int, list[int]](list)
-            for rank, call in sorted(calls.items()):
-                holders[call.payload[position][1]].append(rank)
+            holders = sets_by({rank: call.payload[position][1] for rank, call in calls.items()})
             if len(holders) > 1:
-                sides = " | ".join(replica_list(ranks, "rank") for ranks in holders.values())
+                sides = " | ".join(replica_list(ranks, "rank") for ranks in holders)
                 abort_in_turn(
                     1,
                     f"{own.source}: parameter '{name}' should be equal within its group, but "

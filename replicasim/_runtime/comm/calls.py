@@ -1,9 +1,9 @@
 """What ranks tell each other of the calls that their scripts make, and the faults that it shows."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
+from replicasim._support.ranks import listed
 from replicasim._support.source import Source
 from replicasim._support.words import counted, replica_list
 
@@ -50,12 +50,12 @@ def mismatch(calls: Mapping[int, Call]) -> str | None:
     """What is wrong, if these calls of all members, in their order, do not fit together."""
     if len({call.agreed for call in calls.values()}) > 1:
         lines = {rank: str(call) for rank, call in calls.items()}
-        return _listed("the ranks make calls that do not match.", lines)
+        return listed("the ranks make calls that do not match.", lines)
     splits = {rank: call.splits for rank, call in calls.items() if call.splits}
     for i, (sender, (sent, _)) in enumerate(splits.items()):
         for count, (receiver, (_, expected)) in zip(sent, splits.items(), strict=True):
             if count != expected[i]:
-                return _listed(
+                return listed(
                     f"rank {sender} sends {counted(count, 'element')} to rank {receiver}, "
                     f"which expects {expected[i]}.",
                     {rank: str(call) for rank, call in calls.items()},
@@ -84,7 +84,7 @@ def deadlock_report(standstills: Mapping[int, Standstill]) -> str:
         elif rank in deadlocked(standstills):
             absent = replica_list(_absent(waits[0], standstills), "rank")
             lines[rank] = f"{waits[0].call}, waiting for {absent}"
-    return _listed("some ranks wait for a call that the others will never make.", lines)
+    return listed("some ranks wait for a call that the others will never make.", lines)
 
 
 def _absent(wait: Wait, standstills: Mapping[int, Standstill]) -> list[int]:
@@ -93,10 +93,3 @@ def _absent(wait: Wait, standstills: Mapping[int, Standstill]) -> list[int]:
         for rank in wait.call.members
         if rank in standstills and standstills[rank].made.get(wait.channel, 0) < wait.number
     ]
-
-
-def _listed(title: str, lines: Mapping[int, str]) -> str:
-    ranks = defaultdict[str, list[int]](list)
-    for rank, line in sorted(lines.items()):
-        ranks[line].append(rank)
-    return "\n  ".join([title, *(f"{replica_list(r, 'rank')}: {s}" for s, r in ranks.items())])

@@ -1,11 +1,10 @@
 """The call that each SPMD rank is about to make, and the errors for calls that differ."""
 
 import threading
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from replicasim._support.words import replica_list
+from replicasim._support.ranks import listed
 
 _ACTIONS = {
     "load": "opens a session",
@@ -44,6 +43,10 @@ class Intent(NamedTuple):
     # What has gone wrong in this rank's current test.
     test_failures: str = ""
 
+    @property
+    def action(self) -> str:
+        return _ACTIONS[self.name].format(self.handle + 1)
+
 
 def has_peers(thread: threading.Thread) -> bool:
     """Daemon threads count only beside a daemon thread, since libraries run their own."""
@@ -60,13 +63,13 @@ def different_calls(intents: Sequence[Intent]) -> str | None:
     same_call = len({(intent.name, intent.handle) for intent in intents}) == 1
     if same_call and all(intent.subject == intents[0].subject for intent in intents):
         return None
-    ranks: defaultdict[str, list[int]] = defaultdict(list)
-    for rank, intent in enumerate(intents):
-        action = _ACTIONS[intent.name].format(intent.handle + 1)
-        ranks[action + (f" ({intent.subject})" if same_call else "") + intent.where].append(rank)
-    lines = [f"  {replica_list(group, 'rank')}: {action}" for action, group in ranks.items()]
-    lines += [f"On rank {r}:\n{i.test_failures}" for r, i in enumerate(intents) if i.test_failures]
-    return "\n".join(["the ranks' scripts are out of step. All must make the same calls.", *lines])
+    actions = {
+        rank: intent.action + (f" ({intent.subject})" if same_call else "") + intent.where
+        for rank, intent in enumerate(intents)
+    }
+    title = "the ranks' scripts are out of step. All must make the same calls."
+    failed = [f"On rank {r}:\n{i.test_failures}" for r, i in enumerate(intents) if i.test_failures]
+    return "\n".join([listed(title, actions), *failed])
 
 
 def different_threads(intents: Sequence[Intent]) -> str | None:
@@ -81,8 +84,7 @@ def different_threads(intents: Sequence[Intent]) -> str | None:
             return None
     lines = [
         f"  rank {rank}: {repr(i.caller.name) if i.caller else 'the main thread'} "
-        + _ACTIONS[i.name].format(i.handle + 1)
-        + i.where
+        f"{i.action}{i.where}"
         for rank, i in enumerate(intents)
     ]
     return "\n".join(

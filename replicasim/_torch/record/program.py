@@ -8,9 +8,10 @@ from replicasim._passes.roles import with_shared_calls_marked
 from replicasim._program.options import Options
 from replicasim._program.program import Program, Role, StreamSlot, VariableSlot
 from replicasim._program.storage import Buffer, View
+from replicasim._support.ranks import sets_by
 from replicasim._torch.record.job import NotRecorded
 from replicasim._torch.record.ops import Decision
-from replicasim._torch.record.replication import Replication, grouping_of, grouping_with, sets_by
+from replicasim._torch.record.replication import Replication, grouping_of, grouping_with
 from replicasim._torch.record.steps import Shared, StepMaker
 from replicasim._torch.record.trace import Call, Event, Trace
 from replicasim._torch.record.transfers import pipelines, place_calls
@@ -37,7 +38,11 @@ def program_of(
         forms = {rank: _form(maker) for rank, maker in made.items()}
         members = {alike[0]: alike for alike in sets_by(forms)}
     else:
-        chain = grouping_with(chains[0], ranks) or _refuse(chains[0], ranks)
+        if (chain := grouping_with(chains[0], ranks)) is None:
+            raise NotRecorded(
+                f"Sends and receives join {len(chains[0])} ranks, which do not divide the "
+                f"{ranks} ranks."
+            )
         members = dict(zip(chains[0], chain.transpose().groups, strict=True))
     # To an estimate, loading data is free.
     streams = _streams(traces, made, shared) if replication else ()
@@ -60,12 +65,6 @@ def program_of(
         return with_shared_calls_marked(program)
     except ProgramError as error:
         raise NotRecorded(f"The ranks' recorded steps do not fit together.\n{error}") from None
-
-
-def _refuse(chain: Sequence[int], ranks: int) -> Grouping:
-    raise NotRecorded(
-        f"Sends and receives join {len(chain)} ranks, which do not divide the {ranks} ranks."
-    )
 
 
 def _keep_coincidences(traces: Sequence[Trace]) -> None:

@@ -1,16 +1,15 @@
 """Which ranks form groups, and which of them should hold the same value of each variable."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from itertools import combinations
 
 from replicasim._analysis.partitions import numbered
 from replicasim._ir.grouping import Grouping
+from replicasim._support.ranks import Sets, joined, sets_by
 from replicasim._torch.record.trace import Trace, Variable
 from replicasim._torch.record.transfers import pipelines
-
-Sets = list[list[int]]
 
 
 @lru_cache(maxsize=256)
@@ -35,21 +34,6 @@ def grouping_of(sets: Sets, ranks: int) -> Grouping | None:
     others = [rank for rank in range(ranks) if rank not in labels]
     labels |= {rank: -1 - index // size for index, rank in enumerate(others)}
     return Grouping.from_assignment(ranks, numbered(labels[rank] for rank in range(ranks)))
-
-
-def sets_by(keys: Mapping[int, Hashable]) -> Sets:
-    sets: defaultdict[Hashable, list[int]] = defaultdict(list)
-    for rank, key in sorted(keys.items()):
-        sets[key].append(rank)
-    return list(sets.values())
-
-
-def _joined(sets: Sets, more: Iterable[Sequence[int]]) -> Sets:
-    labels = {rank: members[0] for members in sets for rank in members}
-    for members in more:
-        met = {labels[rank] for rank in members if rank in labels}
-        labels = {rank: min(met) if label in met else label for rank, label in labels.items()}
-    return sets_by(labels)
 
 
 class Replication:
@@ -88,7 +72,7 @@ class Replication:
         sets = sets_by(keys)
         if all(variable.is_constant for variable in copies.values()):
             sets = [part for members in sets for part in self._of_constant(members, copies)]
-        return _joined(sets, {group for v in copies.values() for group in v.replicas})
+        return joined(sets, {group for v in copies.values() for group in v.replicas})
 
     def _of_constant(self, members: list[int], copies: dict[int, Variable]) -> Sets:
         """Zeros are equal whether or not they are split, so the rest of the module decides."""
@@ -99,7 +83,7 @@ class Replication:
             keys[rank] = rank if owner is None else tuple((v.first, v.piece) for v in others)
         # The bias of a row-parallel layer is whole though its weight is split, and so stays equal.
         stayed = sets_by({r: copies[r].later for r in members})
-        return _joined(sets_by(keys), stayed)
+        return joined(sets_by(keys), stayed)
 
     def _find_stages(self, traces: Sequence[Trace]) -> dict[int, int]:
         """Stages may have equal names and equal seeds, but their parameters soon part."""
@@ -107,7 +91,7 @@ class Replication:
         places = {rank: chain.index(rank) for rank, chain in chains.items()}
         longest = max(chains.values(), key=len)
         alike = [(places[a], places[b]) for a, b in combinations(longest, 2) if self._alike(a, b)]
-        stages = _joined([[place] for place in range(len(longest))], alike)
+        stages = joined([[place] for place in range(len(longest))], alike)
         stage_of = {place: members[0] for members in stages for place in members}
         return {rank: stage_of[place] for rank, place in places.items()}
 

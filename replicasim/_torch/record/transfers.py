@@ -8,6 +8,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
+from replicasim._support.ranks import joined
 from replicasim._torch.record.job import NotRecorded
 from replicasim._torch.record.ops import TorchOp
 from replicasim._torch.record.trace import Call, Event, Trace, Wait
@@ -63,9 +64,6 @@ def linked(trace: Trace) -> set[int]:
 
 def pipelines(traces: Sequence[Trace]) -> dict[int, tuple[int, ...]]:
     """For each rank, those that transfers join it with, itself included."""
-    joined = {trace.rank: {trace.rank} for trace in traces}
-    for trace in traces:
-        for other in linked(trace) & joined.keys():
-            both = joined[trace.rank] | joined[other]
-            joined.update(dict.fromkeys(both, both))
-    return {rank: tuple(sorted(ranks)) for rank, ranks in joined.items()}
+    links = ({trace.rank, *others} for trace in traces if (others := linked(trace)))
+    chains = map(tuple, joined([[trace.rank] for trace in traces], links))
+    return {rank: chain for chain in chains for rank in chain}
