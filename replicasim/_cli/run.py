@@ -1,6 +1,5 @@
 """`replicasim run`."""
 
-import io
 import os
 import sys
 from typing import Any, NoReturn
@@ -15,6 +14,7 @@ from replicasim._program.options import Options
 from replicasim._runtime.launch import abort, environment, start
 from replicasim._support import script_context
 from replicasim._support.garbage import collector_paused
+from replicasim._support.scripts import flush_each_line
 from replicasim._support.words import counted
 
 
@@ -82,9 +82,8 @@ def run(
     sys.excepthook = show_users_traceback
     # Never left, since the script's threads and exit handlers may open sessions after it returns.
     script_context.enter(**script.settings())
-    if job and isinstance(sys.stdout, io.TextIOWrapper):
-        # A launcher gives the script a pipe, not a terminal.
-        sys.stdout.reconfigure(line_buffering=True)
+    if job:
+        flush_each_line()
 
     def run_script() -> int:
         # The ranks that only serve the host need neither the compiler nor the checks.

@@ -1,7 +1,6 @@
 """`replicasim run` for a script that was written for `torchrun`."""
 
 import atexit
-import io
 import os
 import shlex
 import sys
@@ -15,8 +14,10 @@ import click
 from replicasim._cli.exits import BadInput
 from replicasim._cli.profiling import Profiler
 from replicasim._cli.script import Script, show_users_traceback
-from replicasim._runtime.launch import abort, environment, mpi
+from replicasim._runtime.launch import abort, environment
+from replicasim._support.scripts import flush_each_line
 from replicasim._support.words import counted
+from replicasim._torch.environment import join_peers
 
 
 def check_request(script: Script) -> None:
@@ -53,16 +54,8 @@ def _refuse(message: str) -> NoReturn:
 
 def run_rank(script: Script, profiler: Profiler) -> int:
     """Run the script as one rank of the job."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A launcher gives the script a pipe, not a terminal.
-        sys.stdout.reconfigure(line_buffering=True)
-    mpi.join_job()
-    # These start MPI and import PyTorch, which reads the environment.
-    from replicasim._runtime.comm.peers import Peers
-    from replicasim._torch.environment import torchrun_variables
-
-    peers = Peers(script.overrides.get("timeout"))
-    os.environ.update(torchrun_variables(peers.rank, peers.machines))
+    flush_each_line()
+    peers = join_peers(script.overrides.get("timeout"))
     from replicasim._torch import distributed, gpus, timing
     from replicasim._torch.rank import Rank
     from replicasim._torch.verify import Verifier
@@ -70,7 +63,7 @@ def run_rank(script: Script, profiler: Profiler) -> int:
     timer = timing.Timer(peers.size) if profiler.wanted else None
     distributed.install(Rank(peers, [timer] if timer else []))
     notice = "replicasim: CPUs stand in for the GPUs that this script asks for."
-    gpus.StandIns(int(os.environ["LOCAL_WORLD_SIZE"]), lambda: script.say_once(notice)).install()
+    gpus.install(lambda: script.say_once(notice))
     verifier = Verifier(peers) if script.overrides.get("verify") else None
 
     def show(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:

@@ -1,6 +1,7 @@
 """Running a script in this process, as Python itself would."""
 
 import builtins
+import io
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,12 @@ def run_as_main(name: str, source: bytes, args: Sequence[str]) -> None:
     sys.argv = [name, *args]
     sys.path[: 0 if sys.flags.safe_path else 1] = [os.path.dirname(os.path.realpath(path))]
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+
+
+def flush_each_line() -> None:
+    """A launcher gives the script a pipe, not a terminal."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
 
 
 @contextmanager

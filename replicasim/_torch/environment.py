@@ -2,6 +2,23 @@
 
 import os
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from replicasim._runtime.launch import mpi
+
+if TYPE_CHECKING:
+    from replicasim._runtime.comm.peers import Peers
+
+
+def join_peers(timeout: float | None = None) -> "Peers":
+    """Join the job and set this rank's variables. PyTorch reads them, so import it afterwards."""
+    mpi.join_job()
+    # Importing this would start MPI.
+    from replicasim._runtime.comm.peers import Peers
+
+    peers = Peers(timeout)
+    os.environ.update(torchrun_variables(peers.rank, peers.machines))
+    return peers
 
 
 def torchrun_variables(rank: int, machines: Sequence[Sequence[int]]) -> dict[str, str]:

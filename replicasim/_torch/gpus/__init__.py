@@ -4,6 +4,7 @@ The script and its libraries are told that there is a GPU for each rank. PyTorch
 the truth, so that it takes its paths for CPUs, and every tensor really is on the CPU.
 """
 
+import os
 import re
 from collections.abc import Callable
 
@@ -21,11 +22,8 @@ def explain(error: BaseException) -> None:
         error.add_note(f"A CUDA extension or kernel {NEEDS_GPU}")
 
 
-class StandIns:
-    def __init__(self, count: int, notify: Callable[[], object]) -> None:
-        """There seem to be `count` GPUs. `notify` is called at the first use of one."""
-        self._devices = Devices(count, notify)
-
-    def install(self) -> None:
-        for part in (tensors, queries, features):
-            part.install(self._devices)
+def install(notify: Callable[[], object]) -> None:
+    """Give each rank of this machine a GPU. `notify` is called at the first use of one."""
+    devices = Devices(int(os.environ["LOCAL_WORLD_SIZE"]), notify)
+    for part in (tensors, queries, features):
+        part.install(devices)

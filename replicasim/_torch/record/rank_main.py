@@ -1,6 +1,5 @@
 """The process of one rank that records: `python -m ... FOLDER`, under a launcher."""
 
-import io
 import multiprocessing
 import os
 import pkgutil
@@ -14,9 +13,9 @@ from typing import Any, NoReturn
 from replicasim._runtime.comm.calls import Call
 from replicasim._runtime.launch import abort, mpi
 from replicasim._support import script_context
-from replicasim._support.scripts import run_as_main
+from replicasim._support.scripts import flush_each_line, run_as_main
 from replicasim._support.source import users_traceback
-from replicasim._torch.environment import torchrun_variables
+from replicasim._torch.environment import join_peers
 from replicasim._torch.record import job
 
 # Ranks that find the same fault do so within this time of each other.
@@ -70,11 +69,10 @@ def run_script(
         print(f"replicasim: rank {peers.rank} failed.", file=sys.stderr)
         sys.stderr.write(users_traceback(error))
 
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)
+    flush_each_line()
     faults = _Faults(folder / f"fault-{peers.rank}")
     script_context.enter(on_fault=[faults.found])
-    gpus.StandIns(int(os.environ["LOCAL_WORLD_SIZE"]), lambda: None).install()
+    gpus.install(lambda: None)
     listener = pkgutil.resolve_name(request.listener)(*request.arguments)
     watch = Watch(listener, request.steps, stop, kernel)
     distributed.install(Rank(peers, [faults]), partial(group, watch))
@@ -94,12 +92,7 @@ def run_script(
 
 
 def main(folder: Path) -> NoReturn:
-    mpi.join_job()
-    # These start MPI and import PyTorch, which reads the environment.
-    from replicasim._runtime.comm.peers import Peers
-
-    peers = Peers()
-    os.environ.update(torchrun_variables(peers.rank, peers.machines))
+    peers = join_peers()
     from replicasim._torch.record.groups import WatchedGroup
     from replicasim._torch.record.watch import real_kernel
 
