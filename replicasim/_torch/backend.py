@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 
 from replicasim._ir.replica import Mpi
@@ -182,8 +181,7 @@ class ProcessGroup(private.ProcessGroup):
         return self._rank.issue(channel, call, start, None if sends else data.store, tensors)
 
     def _reducer(self, opts: Any, tensors: Tensors) -> Reducer:
-        op = dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
-        return Reducer(op, tensors[0].dtype, len(self._members))
+        return Reducer(opts, tensors[0].dtype, len(self._members))
 
     def _counts(self, kind: str, whole: Buffer, part: Buffer) -> list[int]:
         """How many of the whole's elements belong to each member."""

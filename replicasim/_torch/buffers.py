@@ -67,18 +67,14 @@ class Buffer:
     def store(self) -> None:
         """Make the tensors hold what MPI has written."""
         if not self._shared:
-            # Only in this mode can every tensor be written, whichever mode made it.
-            with torch.inference_mode():
-                for tensor, part in zip(self.tensors, self.flat.split(self.counts), strict=True):
-                    tensor.data.copy_(part.view(tensor.shape))
+            fill(self.tensors, self.flat.split(self.counts))
 
 
 class Reducer:
     """One of PyTorch's reductions, done the way that our own collectives do it."""
 
-    def __init__(self, op: Any, dtype: Any, members: int) -> None:
-        self.name = (op.op if type(op) is ReduceOp else op).name.lower()
-        self._op, self._members = op, members
+    def __init__(self, opts: Any, dtype: Any, members: int) -> None:
+        self.name, self._op, self._members = reduction_name(opts), _op_of(opts), members
         self._wire: Wire | None
         if self.name in _BITWISE and not dtype.is_floating_point:
             self._wire, self.native, self.dtype = None, _BITWISE[self.name], dtype
@@ -115,6 +111,23 @@ class Reducer:
             if self.name == "avg":
                 np.divide(values, self._members, out=values, casting="unsafe")
         buffer.store()
+
+
+def reduction_name(opts: Any) -> str:
+    """Such as "sum" or "avg", from the options of a call."""
+    op = _op_of(opts)
+    return str((op.op if type(op) is ReduceOp else op).name.lower())
+
+
+def _op_of(opts: Any) -> Any:
+    return ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
+
+
+def fill(tensors: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
+    # Only in this mode can every tensor be written, whichever mode made it.
+    with torch.inference_mode():
+        for tensor, part in zip(tensors, parts, strict=True):
+            tensor.data.copy_(part.view(tensor.shape))
 
 
 def bytes_from(tensor: Tensor, count: int) -> Array:

@@ -18,6 +18,7 @@ from zlib import crc32
 
 import torch
 
+from replicasim._torch.buffers import fill
 from replicasim._torch.rank import Work
 from replicasim._torch.record import job
 from replicasim._torch.record.events import Exchange
@@ -67,7 +68,7 @@ class FakeGroup(WatchedGroup):
         if own.numel():
             start = self._position * sum(counts) if exchange.kind.endswith("scatter") else 0
             values = own[torch.arange(start, start + sum(counts)) % len(own)]
-            _fill(exchange.received, values.split(counts))
+            fill(exchange.received, values.split(counts))
 
     def _post(self, peers: _Peers, exchange: Exchange) -> Callable[[], None] | None:
         kind, other = exchange.kind, exchange.peer
@@ -95,13 +96,7 @@ def _receive(file: Path, exchange: Exchange) -> None:
         time.sleep(0.02)
     if file.exists():
         pairs = zip(job.load(file), exchange.received, strict=True)
-        _fill(exchange.received, [torch.tensor(values, dtype=x.dtype) for values, x in pairs])
-
-
-def _fill(tensors: Any, values: Any) -> None:
-    with torch.inference_mode():
-        for tensor, part in zip(tensors, values, strict=True):
-            tensor.data.copy_(part.view(tensor.shape))
+        fill(exchange.received, [torch.tensor(values, dtype=x.dtype) for values, x in pairs])
 
 
 if __name__ == "__main__":

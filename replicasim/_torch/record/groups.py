@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch.distributed as dist
-
 from replicasim._torch import private
 from replicasim._torch.backend import ProcessGroup, Tensors
+from replicasim._torch.buffers import reduction_name
 from replicasim._torch.rank import Rank, Work
 from replicasim._torch.record.events import Exchange
 from replicasim._torch.record.watch import Watch
@@ -32,14 +31,14 @@ class WatchedGroup(ProcessGroup):
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
         call = partial(super().allreduce, tensors, opts)
-        return self._told("all_reduce", call, tensors, tensors, _reduction(opts))
+        return self._told("all_reduce", call, tensors, tensors, reduction_name(opts))
 
     allreduce_coalesced = allreduce
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         call, root = partial(super().reduce, tensors, opts), opts.rootRank
         received = tensors if root == self._position else []
-        return self._told("reduce", call, tensors, received, _reduction(opts), root)
+        return self._told("reduce", call, tensors, received, reduction_name(opts), root)
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         call = partial(super().allgather, outputs, inputs, opts)
@@ -47,7 +46,7 @@ class WatchedGroup(ProcessGroup):
 
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
         call = partial(super().reduce_scatter, outputs, inputs, opts)
-        return self._told("reduce_scatter", call, inputs[0], outputs, _reduction(opts))
+        return self._told("reduce_scatter", call, inputs[0], outputs, reduction_name(opts))
 
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
         call, root = partial(super().gather, outputs, inputs, opts), opts.rootRank
@@ -123,8 +122,3 @@ class _WatchedWork(Work):
         with self._watch.muted():
             is_done = super().is_completed()
         return is_done and self.wait()
-
-
-def _reduction(opts: Any) -> str:
-    op = dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
-    return str((op.op if type(op) is dist.ReduceOp else op).name.lower())

@@ -3,7 +3,7 @@
 import sys
 from types import FrameType
 
-from replicasim._support.source import Source, TracedSource, is_installed, of_gradient, user_line
+from replicasim._support.source import Source, TracedSource, is_own, of_gradient, user_line
 from replicasim._torch import private
 
 
@@ -11,7 +11,6 @@ class Lines:
     def __init__(self) -> None:
         self._of_nodes: dict[int, TracedSource] = {}
         self._known: dict[tuple[tuple[Source, int], ...], TracedSource] = {}
-        self._is_own: dict[str, bool] = {}
 
     def here(self) -> TracedSource:
         stack: list[tuple[Source, int]] = []
@@ -23,9 +22,7 @@ class Lines:
                 node = private.running_node()
                 if node is not None and node in self._of_nodes:
                     return self._of_nodes[node]
-            if (is_own := self._is_own.get(file := code.co_filename)) is None:
-                is_own = self._is_own[file] = not (is_installed(file) or file.startswith("<"))
-            if is_own:
+            if is_own(file := code.co_filename):
                 stack.append((Source(file, frame.f_lineno), frame.f_lasti))
             frame = frame.f_back
         source = self._traced(tuple(stack) or ((user_line(), 0),))

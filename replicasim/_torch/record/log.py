@@ -4,7 +4,6 @@ import itertools
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -15,8 +14,6 @@ from replicasim._program.storage import Window
 from replicasim._support.source import Source
 from replicasim._torch.record.pricing import dtype_of
 from replicasim._torch.record.trace import Event, Input, Ref
-
-_dtype_of = cache(dtype_of)
 
 
 class Log:
@@ -46,7 +43,7 @@ class Log:
         ]
         shape, strides = zip(*axes, strict=True) if axes else ((), ())
         self.sizes[number] = max(storage.nbytes(), self.sizes.get(number, 0))
-        return Ref(number, Window(shape, strides, tensor.storage_offset()), _dtype_of(tensor.dtype))
+        return Ref(number, Window(shape, strides, tensor.storage_offset()), dtype_of(tensor.dtype))
 
     def scalar(self) -> Ref:
         self.sizes[number := next(self._numbers)] = 1

@@ -93,18 +93,12 @@ class Reduce(_reduce.AllReduce):
 # PyTorch's buffers are flat, so the axes of these say nothing of how a tensor is cut.
 class ReduceScatter(_reduce.ReduceScatter):
     name = "reduce_scatter"
-
-    @property
-    def cut_axis(self) -> None:  # type: ignore[override]
-        return None
+    cut_axis = None  # type: ignore[assignment]
 
 
 class AllGather(_gather.AllGather):
     name = "all_gather"
-
-    @property
-    def gathered_axis(self) -> None:
-        return None
+    gathered_axis = None
 
 
 class Gather(AllGather):
@@ -117,14 +111,7 @@ class Gather(AllGather):
 
 class AllToAll(_all_to_all.AllToAll):
     name = "all_to_all"
-
-    @property
-    def cut_axis(self) -> None:  # type: ignore[override]
-        return None
-
-    @property
-    def gathered_axis(self) -> None:  # type: ignore[override]
-        return None
+    cut_axis = gathered_axis = None  # type: ignore[assignment]
 
 
 class Broadcast(_broadcast.Broadcast):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +19,7 @@ _LOOK_UPS = ("embedding", "index", "index_select", "gather", "nll_loss_forward")
 _FLOAT8 = {"e4": dtypes.float8_143, "e5": dtypes.float8_152}
 
 
+@cache
 def dtype_of(torch_dtype: Any) -> dtypes.dtype:
     """Ours, or else one of the same size."""
     name = str(torch_dtype).removeprefix("torch.")

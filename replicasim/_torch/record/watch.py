@@ -37,11 +37,7 @@ class Watch(private.DispatchMode):
     """Once entered, it tells the listener of `steps` steps, and then calls `stop`."""
 
     def __init__(
-        self,
-        listener: Listener,
-        steps: int,
-        stop: Callable[[], NoReturn],
-        kernel: Kernel = real_kernel,
+        self, listener: Listener, steps: int, stop: Callable[[], NoReturn], kernel: Kernel
     ) -> None:
         super().__init__()
         self.listener, self.lines, self.holdings = listener, Lines(), Holdings()
