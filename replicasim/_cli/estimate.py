@@ -152,8 +152,9 @@ def estimate(
         echo_json({"estimates": entries} | described)
     else:
         _print(entries, machine, assumptions)
-    if file and trace:
-        _write(ForecastTrace(forecast), file, trace)
+    if file:
+        drawn = ForecastTrace(forecast)
+        file.write_trace(drawn.text(), drawn.shortfall)
 
 
 def _print(entries: Sequence[Json], machine: Machine | Accelerator, assumptions: list[str]) -> None:
@@ -171,9 +172,3 @@ def _print(entries: Sequence[Json], machine: Machine | Accelerator, assumptions:
             click.echo("\n".join(text.scaling_table(entries)) + "\n")
     for assumption in assumptions:
         click.echo(click.wrap_text(printable(assumption), 100, "- ", "  "))
-
-
-def _write(trace: ForecastTrace, file: OutputFile, name: str) -> None:
-    file.write(map(str.encode, trace.text()))
-    done = f"Wrote the trace to {printable(name)}. Open it at https://ui.perfetto.dev"
-    click.echo("\n".join(filter(None, [done, trace.shortfall])), err=True)

@@ -7,7 +7,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import click
+
 from replicasim._cli.exits import BadInput
+from replicasim._support.words import printable
 
 
 class OutputFile:
@@ -43,6 +46,11 @@ class OutputFile:
             if self._path.exists():
                 shutil.copymode(self._path, draft)
             draft.replace(self._path)
+
+    def write_trace(self, text: Iterable[str], shortfall: str | None) -> None:
+        self.write(map(str.encode, text))
+        done = f"Wrote the trace to {printable(self._name)}. Open it at https://ui.perfetto.dev"
+        click.echo("\n".join(filter(None, [done, shortfall])), err=True)
 
     @contextmanager
     def _scratch_folder(self) -> Iterator[Path]:

@@ -90,10 +90,8 @@ class Profiler:
         from replicasim._reports.trace import shortfall, trace_text
 
         try:
-            self._file.write(map(str.encode, trace_text(recording)))
+            self._file.write_trace(trace_text(recording), shortfall(recording))
         except BadInput as refusal:
             refusal.show()
             return False
-        done = f"Wrote the trace to {self._trace}. Open it at https://ui.perfetto.dev"
-        click.echo("\n".join(filter(None, [done, shortfall(recording)])), err=True)
         return True

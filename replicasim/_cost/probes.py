@@ -3,7 +3,7 @@
 import os
 import socket
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,19 +11,18 @@ import numpy as np
 import psutil
 
 from replicasim import dtypes, ops
-from replicasim._ir.cost import Cost
 from replicasim._ir.ir import Ir
-from replicasim._ir.node import add_node, apply
+from replicasim._ir.node import apply
 from replicasim._ir.op import Op
-from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.streams import d2h_stream, h2d_stream
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import variable
 from replicasim._native.processor import instruction_set
 from replicasim._program.options import Options
-from replicasim._support.arrays import Array, Call
+from replicasim._support.arrays import Array
 from replicasim.ops import collectives
+from replicasim.ops._needed import needed
 from replicasim.session import Session
 
 _MOST_CORES = 4096
@@ -40,25 +39,6 @@ class Probe(NamedTuple):
         with ir.main_graph:
             self.build()
         return ir
-
-
-class Keep(Op):
-    """Does nothing, but keeps the compiler from dropping the op that made its input."""
-
-    strided = moves_data = True
-
-    @property
-    def effect(self) -> Hashable:
-        return self.name
-
-    def infer(self, x: TensorSpec) -> tuple[()]:
-        return ()
-
-    def bind(self, replica: Replica, x: Array) -> Iterable[Call]:
-        return ()
-
-    def cost(self, x: TensorSpec) -> Cost:
-        return Cost()
 
 
 class Whereabouts(Op):
@@ -95,7 +75,7 @@ def _data(*shape: int) -> Tensor:
 def _repeated(count: int, op: Callable[..., Tensor], *shapes: tuple[int, ...]) -> None:
     operands = [_data(*shape) for shape in shapes]
     for _ in range(count):
-        add_node(Keep(), {"t": op(*operands)})
+        needed(op(*operands))
 
 
 def _probe(name: str, count: int, op: Callable[..., Tensor], *shapes: tuple[int, ...]) -> Probe:
@@ -116,7 +96,7 @@ def _medley(
         x = ops.tanh(ops.layer_norm(a, vector, vector) @ b) * vector
         x = ops.softmax(ops.maximum(x, ops.swish(a)), 1) - ops.mean(a, 0)
         x = ops.where(ops.greater(x, a), ops.exp(exchange(x)), ops.clip(a, 0, 1))
-        add_node(Keep(), {"t": ops.sum(ops.concat([x, a]), 1)})
+        needed(ops.sum(ops.concat([x, a]), 1))
 
 
 def _between_kernels(op: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -186,7 +166,7 @@ def multiplies_bfloat16() -> bool:
 def _bfloat16_products(side: int) -> None:
     a, b = (variable(np.full((side, side), 0.5), dtypes.bfloat16) for _ in range(2))
     for _ in range(4):
-        add_node(Keep(), {"t": a @ b})
+        needed(a @ b)
 
 
 def _transfers(streams: int, elements: int) -> None:

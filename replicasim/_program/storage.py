@@ -12,6 +12,7 @@ from replicasim._ir.locations import Placement
 from replicasim._ir.op import ViewOp
 from replicasim._ir.spec import TensorSpec
 from replicasim._support.arrays import Array, Shape
+from replicasim._support.extents import strides_of
 from replicasim._support.pickling import PickledAsCall
 from replicasim.ops._indexing.shape import Reshape
 
@@ -65,7 +66,7 @@ class Window(NamedTuple):
     @staticmethod
     @lru_cache(maxsize=4096)
     def dense(shape: Shape) -> Window:
-        return Window(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+        return Window(shape, strides_of(shape))
 
     def runs(self) -> list[tuple[int, int]]:
         """The length and stride of each axis, with those merged that one stride can span."""

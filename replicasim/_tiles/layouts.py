@@ -17,11 +17,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from replicasim._support.arrays import Shape
+from replicasim._support.extents import strides_of
 from replicasim._tiles.cover import Cover
 from replicasim._tiles.mapping import TileMapping
 from replicasim._tiles.pieces import Loop, Piece, make_piece
 from replicasim._tiles.target import Target
-from replicasim._tiles.views import strides_of
 
 FLOOR_BYTES = 128
 _GRAIN_BYTES = 8

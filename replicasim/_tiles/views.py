@@ -9,17 +9,13 @@ from itertools import islice
 from math import prod
 
 from replicasim._support.arrays import Shape
+from replicasim._support.extents import strides_of
 from replicasim._tiles.cover import Cover
 from replicasim._tiles.pieces import Loop, Piece, make_piece, select, split_at_rows
 
 # A run of consecutive elements is at most 2 * rank - 1 boxes; this leaves room for chains of views.
 _PIECES_PER_TILE = 32
 _SPARE_PIECES = 1024
-
-
-def strides_of(shape: Sequence[int]) -> list[int]:
-    """The strides of a C-ordered array, in elements."""
-    return [prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 @lru_cache(maxsize=1024)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import replicasim as rs
 from replicasim import Graph, Tensor, TensorSpec, ops
 from replicasim._ir.tracing import input_like
-from replicasim.models._needed import needed
 from replicasim.models._parallel import recomputed_layer
 from replicasim.models._parameters import parameters_of
 from replicasim.models._plan import Mesh
 from replicasim.models._transformer import Tensors, Transformer
+from replicasim.ops._needed import needed
 
 KINDS = ("embedding", "layer", "head")
 

@@ -5,10 +5,11 @@ import numpy as np
 import replicasim as rs
 from replicasim import Tensor, ops
 from replicasim._support.arrays import Array
-from replicasim.models._needed import needed
 from replicasim.models._plan import Mesh
-from replicasim.models._transformer import in_dtype, integers
+from replicasim.models._transformer import integers
 from replicasim.ops import collectives, var_updates
+from replicasim.ops._casts import in_dtype
+from replicasim.ops._needed import needed
 from replicasim.ops._nn import split_classes
 
 

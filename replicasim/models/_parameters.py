@@ -11,9 +11,9 @@ from replicasim import ReplicaGrouping, Tensor
 from replicasim._ir.variables import Variable
 from replicasim._support.arrays import Array, Shape
 from replicasim.models._plan import Mesh
-from replicasim.models._transformer import in_dtype
 from replicasim.models._weights import OUTPUT, TOKENS, Weight, weights_of_part
 from replicasim.ops import collectives
+from replicasim.ops._casts import in_dtype
 
 
 @dataclass(frozen=True)

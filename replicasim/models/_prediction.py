@@ -16,8 +16,8 @@ from replicasim.models._parameters import parameters_of
 from replicasim.models._pipeline import on_stage, transfer, zeros
 from replicasim.models._plan import Mesh, Plan
 from replicasim.models._program import ModelProgram
-from replicasim.models._transformer import in_dtype
 from replicasim.models._weights import Model
+from replicasim.ops._casts import in_dtype
 
 
 class Prediction(ModelProgram):

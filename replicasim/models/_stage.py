@@ -18,8 +18,9 @@ from replicasim.models._parameters import (
 from replicasim.models._pipeline import transfer, zeros
 from replicasim.models._plan import Mesh
 from replicasim.models._schedule import Action, Exchange, Loop, Pass, Schedule, chunks_in
-from replicasim.models._transformer import Tensors, in_dtype, integers
+from replicasim.models._transformer import Tensors, integers
 from replicasim.ops import var_updates
+from replicasim.ops._casts import in_dtype
 
 # All that lasts from one action to the next, by name. Loops take it by reference.
 State = dict[str, Tensor]

@@ -13,6 +13,7 @@ import numpy as np
 import replicasim as rs
 from replicasim import Tensor, ops
 from replicasim.models._config import Config, rotary_frequencies
+from replicasim.ops._casts import in_dtype
 
 Tensors = Mapping[str, Tensor]
 Function = Callable[[Tensor], Tensor]
@@ -23,10 +24,6 @@ _ATTENTION_WEIGHTS, _ATTENTION_RESULT, _PART_RESULT = _SITES = range(3)
 
 def unchanged(t: Tensor) -> Tensor:
     return t
-
-
-def in_dtype(t: Tensor, dtype: rs.dtype) -> Tensor:
-    return t if t.dtype is dtype else ops.cast(t, dtype)
 
 
 def integers(data: object) -> Tensor:

@@ -14,12 +14,12 @@ from replicasim._program.program import Program
 from replicasim._program.storage import Lifetime
 from replicasim.models._blocks import Block
 from replicasim.models._loss import cross_entropy
-from replicasim.models._needed import needed
 from replicasim.models._parallel import apply_plan
 from replicasim.models._parameters import parameters_of
 from replicasim.models._plan import Mesh
 from replicasim.models._program import ModelProgram
 from replicasim.ops import var_updates
+from replicasim.ops._needed import needed
 
 
 @dataclass(frozen=True)

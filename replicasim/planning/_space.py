@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import product
-from math import isqrt
 from typing import Any, NamedTuple
 
+from replicasim._support.extents import divisors
 from replicasim._support.words import counted, did_you_mean
 from replicasim.models import Config, Plan, PlanError
 from replicasim.models._plan import check_value
@@ -94,9 +94,9 @@ def families(job: Job, pinned: Mapping[str, Any]) -> list[Family]:
 def _choices(job: Job, pinned: Mapping[str, Any]) -> dict[str, Sequence[Any]]:
     """The values to try of each choice."""
     experts = job.config.experts
-    choices = _USUAL | dict.fromkeys(("tp", "cp", "pp", "dp"), _divisors(job.devices))
-    choices["micro_batch"] = _divisors(job.global_batch)
-    choices["ep"] = _divisors(experts or 1)
+    choices = _USUAL | dict.fromkeys(("tp", "cp", "pp", "dp"), divisors(job.devices))
+    choices["micro_batch"] = divisors(job.global_batch)
+    choices["ep"] = divisors(experts or 1)
     # With room for every token, each expert would do the work of all.
     choices["capacity_factor"] = (1.0 if experts else None,)
     for name, given in pinned.items():
@@ -117,14 +117,14 @@ def _sizes(job: Job, choices: Mapping[str, Sequence[Any]]) -> Iterator[dict[str,
     def tried(name: str, likely: Iterable[Any]) -> Sequence[Any]:
         return [value for value in choices[name] if value in likely] or choices[name][:1]
 
-    heads, layers = _divisors(job.config.heads), range(job.config.layers + 1)
+    heads, layers = divisors(job.config.heads), range(job.config.layers + 1)
     for tp, cp, pp in product(tried("tp", heads), tried("cp", heads), tried("pp", layers)):
         dp, spare = divmod(job.devices, tp * cp * pp)
         if spare or dp not in choices["dp"]:
             continue
         rest = {
-            "ep": tried("ep", _divisors(cp * dp)),
-            "micro_batch": tried("micro_batch", _divisors(job.global_batch // dp)),
+            "ep": tried("ep", divisors(cp * dp)),
+            "micro_batch": tried("micro_batch", divisors(job.global_batch // dp)),
             "virtual_stages": tried(
                 "virtual_stages", layers[: len(layers) // pp + 1] if pp > 1 else [1]
             ),
@@ -139,15 +139,10 @@ def _why_none(job: Job, choices: Mapping[str, Sequence[Any]], refusals: Counter[
     if refusals:
         return "\n  ".join([f"{start}:", *(text for text, _ in refusals.most_common(3))])
     sizes = {name: choices[name] for name in ("tp", "cp", "pp", "dp")}
-    pins = {name: values for name, values in sizes.items() if values != _divisors(job.devices)}
+    pins = {name: values for name, values in sizes.items() if values != divisors(job.devices)}
     listed = ", ".join(f"{name} {' or '.join(map(str, values))}" for name, values in pins.items())
     return (
         f"{start}: tp x cp x pp x dp must be {job.devices:,}, with {listed}. Also, tp and cp "
         f"must divide the {job.config.heads} heads, and pp cannot exceed the "
         f"{job.config.layers} layers."
     )
-
-
-def _divisors(number: int) -> list[int]:
-    low = [d for d in range(1, isqrt(number) + 1) if number % d == 0]
-    return sorted({*low, *(number // d for d in low)})

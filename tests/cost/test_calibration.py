@@ -9,12 +9,11 @@ from replicasim import ops
 from replicasim._cost import calibration, probes
 from replicasim._cost.calibration import Measurement, fit
 from replicasim._cost.machine import DEFAULT
-from replicasim._cost.probes import Keep
 from replicasim._cost.timing import timing
 from replicasim._cost.work import workload
-from replicasim._ir.node import add_node
 from replicasim._native.processor import InstructionSet
 from replicasim._passes.pipeline import compile_ir
+from replicasim.ops._needed import needed
 from tests.cost.test_machine import MACHINE
 
 # Microseconds for a call on eight A100s with NCCL 2.27.3, by the bytes of the larger buffer.
@@ -34,7 +33,7 @@ def published(kind):
     """Each measurement was a loop of calls, with nothing between them."""
 
     def call(x):
-        add_node(Keep(), {"t": getattr(ops.collectives, f"replicated_{kind}")(x)})
+        needed(getattr(ops.collectives, f"replicated_{kind}")(x))
 
     for nbytes, microseconds in zip(SIZES, MICROSECONDS[kind], strict=True):
         ir = rs.Ir(8)

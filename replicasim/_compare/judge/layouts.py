@@ -11,6 +11,7 @@ import numpy as np
 
 from replicasim._compare.capture import NotComparable
 from replicasim._support.arrays import Array, Shape
+from replicasim._support.extents import divisors
 from replicasim._support.words import did_you_mean
 
 PADDING = -1
@@ -93,7 +94,7 @@ def _cuts(index: Array, part: Shape, pieces: int, declared: Declared | None) -> 
     # So much padding can be added that the last pieces hold nothing else.
     choices = [counts] + [
         [more if axis == axes[0] else 1 for axis in range(index.ndim)]
-        for more in _divisors(pieces)
+        for more in divisors(pieces)
         if len(axes) == 1 and more > counts[axes[0]] and index.shape[axes[0]] % part[axes[0]]
     ]
     for counts in choices:
@@ -102,7 +103,7 @@ def _cuts(index: Array, part: Shape, pieces: int, declared: Declared | None) -> 
             continue
         padding = [(0, c * p - e) for c, p, e in zip(counts, part, index.shape, strict=True)]
         padded = np.pad(index, padding, constant_values=PADDING) if np.any(padding) else index
-        interleaved = _divisors(part[axes[0]]) if len(axes) == 1 else [1]
+        interleaved = divisors(part[axes[0]]) if len(axes) == 1 else [1]
         for blocks in [declared.blocks] if declared else interleaved:
             if axes and part[axes[0]] % blocks:
                 continue
@@ -111,7 +112,7 @@ def _cuts(index: Array, part: Shape, pieces: int, declared: Declared | None) -> 
             for order in permutations(axes):
                 cut = _tiles(padded, [(axis, counts[axis]) for axis in order], blocks)
                 # Neighbouring pieces may be copies of one another.
-                for stride in _divisors(pieces // tiles):
+                for stride in divisors(pieces // tiles):
                     yield Layout(text, [cut[piece // stride % tiles] for piece in range(pieces)])
 
 
@@ -129,11 +130,6 @@ def _uneven_cuts(index: Array, shapes: Sequence[Shape]) -> Iterator[Layout]:
         tiles = np.split(index, ends[:-1], axis)
         if [tile.shape for tile in tiles] == list(shapes):
             yield Layout(f"cut in {len(shapes)} along axis {axis}", tiles)
-
-
-def _divisors(number: int) -> list[int]:
-    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
-    return sorted({*small, *(number // d for d in small)})
 
 
 def wholes(parts: Sequence[Array]) -> Iterator[Array]:

@@ -3,9 +3,9 @@
 from replicasim import ReplicaGrouping, Tensor, constant, dtypes, ops
 from replicasim._ir.float8 import LOG2_SCALES
 from replicasim.addons.layers.linear import Linear
-from replicasim.addons.ops._floats import in_dtype
 from replicasim.addons.ops.fp8_amax_scale import fp8_amax_scale
 from replicasim.addons.ops.fp8_mse_scale import fp8_mse_scale
+from replicasim.ops._casts import in_dtype
 
 __all__ = ["LinearFP8"]
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from replicasim import ReplicaGrouping, Tensor, constant, dtypes, ops
 from replicasim._ir.node import check_tensors, op_error
-from replicasim.addons.ops._floats import in_dtype
+from replicasim.ops._casts import in_dtype
 from replicasim.ops._nn import split_classes
 from replicasim.ops._nn.negative_log_likelihood import REDUCTION_TYPE
 from replicasim.ops.collectives import replicated_all_reduce

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from replicasim import Tensor, constant, ipu, ops
-from replicasim.addons.ops._floats import in_dtype
 from replicasim.addons.ops.cross_entropy_sharded_loss import _columns
 from replicasim.errors import UndefinedValue
+from replicasim.ops._casts import in_dtype
 from replicasim.ops._nn import split_classes
 
 __all__ = ["cross_entropy_sharded_wr_loss"]

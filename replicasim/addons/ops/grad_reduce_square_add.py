@@ -1,7 +1,7 @@
 """A gradient's part of the global norm."""
 
 from replicasim import Tensor, ops
-from replicasim.addons.ops._floats import scalar
+from replicasim.ops._casts import scalar
 
 __all__ = ["grad_reduce_square_add"]
 

@@ -2,7 +2,7 @@
 
 from replicasim import ReplicaGrouping, Tensor, ops
 from replicasim._ir.node import check_tensors
-from replicasim.addons.ops._floats import in_dtype, widened
+from replicasim.ops._casts import in_dtype, widened
 from replicasim.ops.collectives import replicated_all_reduce
 
 __all__ = ["layer_norm_distributed"]

@@ -8,8 +8,8 @@ import numpy as np
 from replicasim import ReplicaGrouping, Tensor, TensorByRef, dtypes, ops
 from replicasim._ir.variables import as_tensor
 from replicasim.addons.module import Module
-from replicasim.addons.ops._floats import in_dtype, scalar, widened
 from replicasim.ops import var_updates
+from replicasim.ops._casts import in_dtype, scalar, widened
 
 __all__ = ["AdamOptimizerStep"]
 

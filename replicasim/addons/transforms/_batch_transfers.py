@@ -10,8 +10,8 @@ from replicasim._ir.remote_buffer import RemoteBuffer
 from replicasim._ir.streams import DeviceToHostStream, HostToDeviceStream
 from replicasim._ir.tensor import Tensor
 from replicasim.addons._building import moved, tiles
-from replicasim.addons.ops._floats import in_dtype
 from replicasim.addons.remote import create_remote_buffer
+from replicasim.ops._casts import in_dtype
 
 RowOffset = int | Callable[[Tensor], Tensor] | None
 _IO_MODES = ("compute", "io", "io_overlapped")

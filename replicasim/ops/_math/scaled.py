@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from replicasim._ir.variables import constant
 from replicasim._kernels.blocked import into
 from replicasim._support.arrays import Array, Call
 from replicasim.errors import ProgramError
+from replicasim.ops._casts import in_dtype
 from replicasim.ops._indexing.shape import reshaped
 from replicasim.ops._math.elementwise import Real
 from replicasim.ops._math.factors import (
@@ -63,10 +65,7 @@ class ScaledAdd(Factored):
     def grad(self, g: Tensor, _: Tensor, x: Tensor, y: Tensor, *given: Tensor) -> list[Tensor]:
         # In float32, as the kernel works: a loss scale or its inverse may not fit float16.
         dtype = dtypes.float32 if g.dtype._is_half else g.dtype
-
-        def wide(t: Tensor) -> Tensor:
-            return t if t.dtype is dtype else ops.cast(t, dtype)
-
+        wide = partial(in_dtype, dtype=dtype)
         tensors, wide_g = iter(given), wide(g)
         of_terms, of_factors = [], []
         for term, number in zip((x, y), self.factors, strict=True):

@@ -13,6 +13,7 @@ from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import constant
 from replicasim._support.arrays import Array
 from replicasim.ops import collectives
+from replicasim.ops._casts import widened
 from replicasim.ops._nn.fused import FusedGradient
 
 
@@ -30,8 +31,7 @@ def places(column: Tensor, width: int) -> Tensor:
 
 def own_logits(logits: Tensor, column: Tensor) -> Tensor:
     """Each label's logit in float32 or wider, or 0 if another part has it."""
-    own = ops.gather(logits.flatten_(), places(column, logits.shape[1]), zero_OOR=True)
-    return ops.cast(own, dtypes.float32) if own.dtype._is_half else own
+    return widened(ops.gather(logits.flatten_(), places(column, logits.shape[1]), zero_OOR=True))
 
 
 def log_sum_exp_and_picked(

@@ -1,13 +1,14 @@
-"""Keeping work that a framework does, and that a compiler would drop or fuse away."""
+"""Keeping work that a compiler would drop or fuse away, so that it is timed or priced."""
 
 from collections.abc import Hashable, Iterable, Sequence
 
-from replicasim import Tensor, TensorSpec
 from replicasim._ir.cost import Cost
 from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.node import add_node
 from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
+from replicasim._ir.spec import TensorSpec
+from replicasim._ir.tensor import Tensor
 from replicasim._support.arrays import Array, Call
 
 

@@ -1,6 +1,7 @@
 """Conversions that add no op where none is needed."""
 
-from replicasim import Tensor, dtypes, ops
+from replicasim import dtypes, ops
+from replicasim._ir.tensor import Tensor
 
 
 def in_dtype(t: Tensor, dtype: dtypes.dtype) -> Tensor:
