@@ -6,6 +6,7 @@ import operator
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from replicasim._ir.locations import ExecutionContext, Placement
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Settings = dict[str, Any]
+
+# Each tensor has a placement, and few differ.
+_shared_placement = cache(Placement)
 
 _main_settings: Settings = {}
 
@@ -57,7 +61,7 @@ class Context:
 
     @property
     def _placement(self) -> Placement:
-        return Placement(_setting("_ipu", 0), _setting("_tile_set", "compute"))
+        return _shared_placement(_setting("_ipu", 0), _setting("_tile_set", "compute"))
 
     @property
     def _in_sequence(self) -> object:

@@ -28,6 +28,10 @@ class Source(NamedTuple):
         return f"{os.path.basename(self.file)}:{self.line}"
 
 
+# The ops of one line share one object, so it is stored, and sent to the ranks, once.
+_source = cache(Source)
+
+
 class TracedSource(Source):
     """A line with the calls that led to it. It is equal to the plain line."""
 
@@ -71,7 +75,7 @@ def user_line(or_models: bool = False) -> Source:
         if or_models and frame.f_code.co_filename.startswith(_MODELS):
             break
         frame = frame.f_back
-    return Source(frame.f_code.co_filename, frame.f_lineno)
+    return _source(frame.f_code.co_filename, frame.f_lineno)
 
 
 def own_line() -> Source:
