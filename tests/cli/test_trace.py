@@ -217,3 +217,14 @@ def test_a_step_with_a_grouping_but_no_input_is_traced(tmp_path):
     assert result.returncode == 0, result.stderr
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert [e["args"]["replicas"] for e in events if e["name"] == "replica_index"] == ["0-1"] * 2
+
+
+def test_the_name_of_the_file_is_shown_as_text(tmp_path):
+    script = """
+        session, run = session_of(ops.exp, 1)
+        with session:
+            run()
+    """
+    result = cli("run", "--trace", "a\tb.json", model(tmp_path, script), cwd=tmp_path)
+    assert "Wrote the trace to a\\tb.json." in result.stderr
+    assert json.loads((tmp_path / "a\tb.json").read_text())["traceEvents"]

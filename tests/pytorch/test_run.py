@@ -23,6 +23,8 @@ TOLERANCES = {
     "pipeline": 1e-5,
     "megatron": 1e-5,
 }
+if find_spec("transformers"):
+    TOLERANCES["llama"] = 1e-5
 
 
 def losses(result):
