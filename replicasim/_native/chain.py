@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from functools import cache
+from functools import lru_cache
 
 from replicasim._ir.op import Op
 from replicasim._native.forms import Form, form_of
@@ -11,13 +11,19 @@ from replicasim._native.loop import Loop
 from replicasim._program.program import Step
 from replicasim._program.storage import Buffer
 
+# More than a layer needs. A program in which nothing repeats would otherwise fill the memory.
+_MOST_KEPT = 1024
+
 
 class Chains:
-    """Starts chains. Layers repeat, so it keeps each form, loop and kernel that they work out."""
+    """Starts chains. Layers repeat, so it keeps the forms, loops and kernels that they work out."""
 
     def __init__(self) -> None:
         self._starts: dict[tuple[object, ...], tuple[Form, Loop] | None] = {}
-        self.joined, self.plan = cache(Loop.joined), cache(Loop.plan)
+        self.joined, self.plan = (
+            lru_cache(_MOST_KEPT)(Loop.joined),
+            lru_cache(_MOST_KEPT)(Loop.plan),
+        )
 
     def start(self, step: Step) -> Chain | None:
         """The chain of only this step, or None if it has no native kernel."""
@@ -32,7 +38,7 @@ class Chains:
             found = self._starts[key := (step.op, *operands)]
         except KeyError:
             form, own = form_of(step, numbers), tuple(numbers.values())
-            found = self._starts[key] = (form, Loop(((form, own),), form.cuts)) if form else None
+            found = self._starts[key] = (form, Loop(form, own)) if form else None
         return Chain(self, step, numbers, *found) if found else None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from itertools import pairwise
 
 from replicasim._ir.formula import Value
@@ -27,22 +28,26 @@ Member = tuple[Form, tuple[int, ...]]
 class Loop:
     """It knows buffers only by number and never changes, so layers that repeat share it."""
 
-    def __init__(self, members: tuple[Member, ...], cuts: frozenset[int]) -> None:
-        self._members, self._cuts, self.size = members, cuts, members[0][0].size
-        self._row = max(form.row for form, _ in members)
-        self._touched: dict[int, set[Access]] = {}
+    def __init__(self, form: Form, numbers: tuple[int, ...]) -> None:
+        self.size, self._row, self._cuts = form.size, form.row, form.cuts
+        self._members: tuple[Member, ...] = ()
+        self._touched: dict[int, frozenset[Access]] = {}
         # What later members may read of each buffer that has been written.
-        self._written: dict[int, set[Access]] = {}
+        self._written: dict[int, frozenset[Access]] = {}
         # The buffers whose earlier contents it reads.
-        self.read: set[int] = set()
-        for form, numbers in members:
-            stores, loads = self._placed(form, numbers)
-            self.read.update(load.buffer for load in loads if load.buffer not in self._written)
-            for access in stores + loads:
-                self._touched.setdefault(access.buffer, set()).add(access)
-            for store, at_end in zip(stores, form.at_end, strict=True):
-                readable = self._written.setdefault(store.buffer, set())
-                (readable.discard if at_end else readable.add)(store)
+        self.read = frozenset[int]()
+        self._add((form, numbers), *self._placed(form, numbers))
+
+    def _add(self, member: Member, stores: list[Access], loads: list[Access]) -> None:
+        """It replaces the containers, which a copy shares with its original."""
+        touched, written, none = dict(self._touched), dict(self._written), frozenset[Access]()
+        self.read |= {load.buffer for load in loads if load.buffer not in written}
+        for access in stores + loads:
+            touched[access.buffer] = touched.get(access.buffer, none) | {access}
+        for store, at_end in zip(stores, member[0].at_end, strict=True):
+            readable = written.get(store.buffer, none)
+            written[store.buffer] = readable - {store} if at_end else readable | {store}
+        self._members, self._touched, self._written = (*self._members, member), touched, written
 
     def joined(self, form: Form, numbers: tuple[int, ...], shares_tensor: bool) -> Loop | None:
         """The loop with one more member, if that is right and saves a pass."""
@@ -63,7 +68,10 @@ class Loop:
                 return None
             if store not in self._written.get(store.buffer, [store]):
                 return None
-        return Loop((*self._members, (form, numbers)), cuts)
+        longer = copy(self)
+        longer._row, longer._cuts = self._row or form.row, cuts
+        longer._add((form, numbers), stores, loads)
+        return longer
 
     def _cuts_with(self, form: Form) -> frozenset[int] | None:
         """Where the loops would be cut, if they can also be this form's."""
