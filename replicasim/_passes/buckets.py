@@ -33,9 +33,15 @@ def merge_within_memory(program: Program, measured: dict[Hashable, int]) -> Prog
     bound = _Bound(program)
     for early in (True, False):
         merged = _merged(program, early)
-        # Planning takes longest, so it comes after two lower bounds. No order changes the first.
+        # Planning takes longest, so it comes after two lower bounds.
         if not bound.admits(_largest_call(merged)):
-            break
+            # Both orders make the same calls, unless the merge limit cuts some.
+            if (
+                sum(whole_bytes(s) for s in walk(program.steps) if s.grouping)
+                <= options.merge_limit
+            ):
+                break
+            continue
         timeline = Timeline(merged.steps)
         may_fit = early or bound.admits(least_bytes(timeline))
         if may_fit and bound.admits(peak_bytes(planned := finish(merged, timeline))):
@@ -88,9 +94,8 @@ def _largest_call(merged: Program) -> int:
         return sum(b.spec.nbytes for b in {v.buffer for v in views} if b.lifetime is lifetime)
 
     calls = (held(step.outputs, Lifetime.TEMPORARY) for step in walk(merged.steps) if step.merged)
-    return held((slot.view for slot in merged.variables), Lifetime.PERSISTENT) + max(
-        calls, default=0
-    )
+    variables = held((slot.view for slot in merged.variables), Lifetime.PERSISTENT)
+    return variables + max(calls, default=0)
 
 
 def _merged(program: Program, early: bool = False) -> Program:

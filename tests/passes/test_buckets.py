@@ -124,6 +124,22 @@ def test_recomputation_stays_where_it_is_written():
     assert sorted(calls) == [1] * 16 + [2]
 
 
+def test_the_late_order_is_tried_where_the_limit_makes_other_calls():
+    def build():
+        w, u = weight("w", (1500,)), weight("u", (1000,))
+        ops.collectives.replicated_all_reduce_(w)
+        # The limit cuts this one off. In the early order it joins the next, which takes more room.
+        all_reduce(u)
+        store(u)
+        total = ops.sum(all_reduce(ops.slice_(w, 0, 1000)))
+        parts = [all_reduce(total * np.ones(100, np.float32), "max") for _ in range(6)]
+        for part in parts:
+            store(part)
+
+    program = compiled(build, merge_limit=8000, merge_memory=256)
+    assert [len(names) for names in exchanges(program)] == [1, 1, 1, 6]
+
+
 def test_remote_buffers_do_not_widen_the_bound():
     def build():
         buffer = rs.remote_buffer(SQUARE, rs.float32, 1024)
