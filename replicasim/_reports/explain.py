@@ -16,7 +16,13 @@ def explain(program: Program) -> dict[Step, str]:
     """
     reasons: dict[Step, str] = {}
     blocks = (program.push, program.run, program.fetch)
-    numbers = {step: number for block in blocks for number, step in enumerate(walk(block))}
+    # The members of a fused step share its number.
+    numbers = {
+        each: number
+        for block in blocks
+        for number, step in enumerate(walk(block))
+        for each in (step, *step.merged)
+    }
 
     def place(step: Step) -> str:
         # A line alone would not do: one line in a Python loop makes many steps.

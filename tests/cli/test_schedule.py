@@ -158,6 +158,11 @@ def apart(x):
         (apart, {"merge_limit": 8}, "together they are 16 B, over the merge limit of 8 B"),
         (apart, {"merge_kinds": ["all-gather"]}, "all-reduce is not among the merge kinds"),
         (apart, {"schedule": "serial"}, "is written between them, and the schedule is serial"),
+        (
+            lambda x: (all_reduce(x), all_reduce(ops.exp(-x))),
+            {"schedule": "serial", "native_kernels": True},
+            "(step 1) is written between them",
+        ),
     ],
 )
 def test_why_two_collectives_are_apart(fn, options, reason):
