@@ -12,7 +12,7 @@ from itertools import accumulate
 
 from replicasim._analysis.lifetimes import Timeline
 from replicasim._ir.op import Op
-from replicasim._passes.contiguate import contiguate
+from replicasim._passes.contiguate import Graphs, contiguate, graphs_of
 from replicasim._passes.finish import finish, finished_peak
 from replicasim._passes.memory import least_bytes, peak_bytes
 from replicasim._passes.merge import merge, merge_class, whole_bytes
@@ -30,9 +30,9 @@ def merge_within_memory(program: Program, measured: dict[Hashable, int]) -> Prog
     options = program.options
     if not (options.merge or options._contiguates):
         return finish(program)
-    bound = _Bound(program)
+    bound, graphs = _Bound(program), graphs_of(program) if options._contiguates else []
     for early in (True, False):
-        merged = _merged(program, early)
+        merged = _merged(program, graphs, early)
         # Planning takes longest, so it comes after two lower bounds.
         if not bound.admits(_largest_call(merged)):
             # Both orders make the same calls, unless the merge limit cuts some.
@@ -50,7 +50,7 @@ def merge_within_memory(program: Program, measured: dict[Hashable, int]) -> Prog
     program = replace(program, options=replace(options, merge_memory=bound.allowed))
     share = bound.allowed
     for attempt in range(_ATTEMPTS):
-        planned = finish(_merged(_in_buckets(program, bound.timeline, share, measured)))
+        planned = finish(_merged(_in_buckets(program, bound.timeline, share, measured), graphs))
         if bound.admits(peak_bytes(planned)):
             return planned
         # Buckets that each fit may not fit together, or may leave gaps in memory.
@@ -98,9 +98,9 @@ def _largest_call(merged: Program) -> int:
     return variables + max(calls, default=0)
 
 
-def _merged(program: Program, early: bool = False) -> Program:
+def _merged(program: Program, graphs: Graphs, early: bool = False) -> Program:
     if program.options._contiguates:
-        program = contiguate(program, early)
+        program = contiguate(program, early, graphs)
     return merge(program) if program.options.merge else program
 
 
@@ -170,7 +170,7 @@ def _in_buckets(
 
 
 def _growth(part: Program) -> int:
-    merged = _merged(part)
+    merged = _merged(part, graphs_of(part))
     if merged.run == part.run:
         return 0
     # A call's buffer is held from its first member's producer, which may lie before the part.

@@ -13,18 +13,32 @@ from itertools import accumulate
 from replicasim._analysis.dependencies import Footprint, dependencies
 from replicasim._passes.merge import merge_class
 from replicasim._program.options import Options
-from replicasim._program.program import Block, Program, Step
+from replicasim._program.program import Block, Program, Step, walk
+
+# The dependencies in each of a program's blocks.
+Graphs = list[list[list[int]]]
 
 
-def contiguate(program: Program, early: bool) -> Program:
+def graphs_of(program: Program) -> Graphs:
+    """They take longest to find, and hold for the same steps in any buckets."""
+    known: dict[Step, Footprint] = {}
+    return [dependencies(block, known) for block in _blocks(program)]
+
+
+def _blocks(program: Program) -> list[Block]:
+    nested = (block for step in walk(program.steps) for block in step.blocks)
+    return [program.push, program.run, program.fetch, *nested]
+
+
+def contiguate(program: Program, early: bool, graphs: Graphs) -> Program:
     """With `early`, every step that can runs before the next collectives; else only those needed.
 
     Either may take less memory: an early step may free its inputs, or its result may have to wait.
     """
-    known: dict[Step, Footprint] = {}
+    by_block = dict(zip(map(id, _blocks(program)), graphs, strict=True))
 
     def reordered(block: Block) -> Iterator[Step]:
-        before = dependencies(block, known)
+        before = by_block[id(block)]
         stages, batches = _stages(block, before, program.options)
         in_batches = {position for batch in batches for position in batch}
         if not early:

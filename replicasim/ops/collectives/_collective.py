@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import fields
+from functools import cache
 from numbers import Integral
 from typing import Any, ClassVar
 
@@ -20,6 +21,9 @@ from replicasim.dtypes import dtype
 from replicasim.errors import ProgramError
 from replicasim.ops._axes import checked_axis
 from replicasim.ops.collectives._buffers import Split, columns
+
+# Every pass asks for it.
+_traffic = cache(Traffic)
 
 
 class Grouped(Op):
@@ -96,7 +100,7 @@ class Collective(Grouped):
 
     @property
     def traffic(self) -> Traffic:
-        return Traffic(self.kind, self.pattern)
+        return _traffic(self.kind, self.pattern)
 
     @property
     def group_settings(self) -> dict[str, Any]:
