@@ -11,11 +11,11 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from replicasim._analysis.matching import Matching
 from replicasim._analysis.ssa import SsaForm, SsaValue
-from replicasim._analysis.traversal import reached
 from replicasim._ir.op import Op
 from replicasim._program.digests import Digests
 from replicasim._program.program import Step
 from replicasim._program.storage import View
+from replicasim._support.traversal import reached
 
 # What a value must share with another to be compared, the value, and the replicas that bring it.
 _Brought = tuple[Hashable, SsaValue, Iterable[int]]

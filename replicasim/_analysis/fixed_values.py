@@ -5,7 +5,7 @@ so a value that a loop passes on unchanged stays fixed. Variables are never fixe
 may write them.
 """
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from enum import Enum, auto
@@ -15,10 +15,10 @@ import numpy as np
 
 from replicasim._analysis.probe import run_kernel
 from replicasim._analysis.ssa import SsaForm, SsaValue
-from replicasim._analysis.traversal import reached
 from replicasim._program.program import Branch, Program, Step, walk
 from replicasim._program.storage import Buffer, View
 from replicasim._support.arrays import Array
+from replicasim._support.traversal import reached, settle
 
 # For each replica, the side that it takes, or None if only a run can tell.
 Sides = tuple[bool | None, ...]
@@ -106,14 +106,11 @@ class _Values:
         self._unknown = (_Open.VARIES,) * replicas
         self._held: dict[SsaValue, tuple[_Held, ...]]
         self._held = dict.fromkeys(values, (_Open.NOT_YET_SEEN,) * replicas)
-        pending, queued = deque(values), set(values)
-        while pending:
-            queued.remove(value := pending.popleft())
-            if (held := self._computed(value)) != self._held[value]:
-                self._held[value] = held
-                users = {user: None for user in value.users if user in self._held}
-                pending += (user for user in users if user not in queued)
-                queued.update(users)
+        settle(values, self._update)
+
+    def _update(self, value: SsaValue) -> Sequence[SsaValue]:
+        old, self._held[value] = self._held[value], self._computed(value)
+        return value.users if self._held[value] != old else ()
 
     def of(self, value: SsaValue) -> tuple[_Held, ...]:
         return self._held.get(value, self._unknown)

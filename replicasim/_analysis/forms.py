@@ -8,8 +8,8 @@ from replicasim._analysis.partial_sums import PartialSums
 from replicasim._analysis.partitions import Partition
 from replicasim._analysis.pieces import Pieces
 from replicasim._analysis.ssa import SsaValue
-from replicasim._analysis.traversal import reached
 from replicasim._analysis.updates import Updates
+from replicasim._support.traversal import reached
 
 
 class Forms:

@@ -1,7 +1,6 @@
 """Follow element orders through a program, to a fixed point over its loops and runs."""
 
-import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from replicasim._analysis import element_order
 from replicasim._analysis.element_order import Loss, Order, combined, either, meet
@@ -11,6 +10,7 @@ from replicasim._ir.routes import Route
 from replicasim._program.program import Step
 from replicasim._program.storage import Lifetime, View, Window
 from replicasim._support.source import Source
+from replicasim._support.traversal import settle
 
 # A join picks one of its inputs, so it never loses an order.
 _NO_LOSS = Loss("", Source("", 0))
@@ -23,17 +23,13 @@ class OrderFlow:
         self.ssa = ssa
         # Of all the storage, but for a step's result of just the view that it writes.
         self._orders: dict[SsaValue, Order] = {}
-        number = {value: index for index, value in enumerate(ssa.all)}
-        pending, queued = list(range(len(number))), set(number)
-        while pending:
-            value = ssa.all[heapq.heappop(pending)]
-            queued.remove(value)
-            if (order := self.stored(value)) != self._orders.get(value, ()):
-                self._orders[value] = order
-                for user in value.users:
-                    if user not in queued:
-                        queued.add(user)
-                        heapq.heappush(pending, number[user])
+        settle(ssa.all, self._update)
+
+    def _update(self, value: SsaValue) -> Sequence[SsaValue]:
+        if (order := self.stored(value)) == self._orders.get(value, ()):
+            return ()
+        self._orders[value] = order
+        return value.users
 
     def stored(self, value: SsaValue) -> Order:
         """The order that a value's readers find."""

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from replicasim._analysis.ssa import SsaForm, SsaValue
-from replicasim._analysis.traversal import reached
 from replicasim._program.program import VariableSlot
+from replicasim._support.traversal import reached
 
 
 class Updates:

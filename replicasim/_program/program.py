@@ -138,6 +138,16 @@ def walk(block: Iterable[Step]) -> Iterator[Step]:
                 pending += reversed(nested)
 
 
+def executions(block: Block, times: int = 1) -> Iterator[tuple[Step, int]]:
+    """Every step, and how often it runs if both sides of each branch do."""
+    for step in block:
+        yield step, times
+        for nested in step.blocks:
+            yield from executions(
+                nested, times * (1 if step.op.repeats is None else step.op.repeats)
+            )
+
+
 def groupings_in(block: Iterable[Step]) -> tuple[Grouping, ...]:
     """The groupings over which these steps call MPI, in order of first use."""
     return tuple(dict.fromkeys(step.grouping for step in walk(block) if step.grouping))

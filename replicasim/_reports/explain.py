@@ -6,6 +6,7 @@ from replicasim._analysis.dependencies import dependencies
 from replicasim._passes.merge import merge_class, whole_bytes
 from replicasim._program.options import Options
 from replicasim._program.program import Block, Program, Step, walk
+from replicasim._support.traversal import nearest_first
 from replicasim._support.words import byte_size
 
 
@@ -99,17 +100,13 @@ def _obstacle(
     place: Callable[[Step], str],
 ) -> str:
     """Why two matching calls of one block are apart."""
-    pending, seen = [later], {later}
-    for position in pending:
+    for position in nearest_first([later], lambda at: sorted(p for p in before[at] if p > earlier)):
         if earlier in before[position]:
             step = block[position]
             through = f", through {step.op.label} {place(step)}" if position != later else ""
             if step.shared:
                 return f"{step.op.label} {place(step)}, which another role shares, is between them"
             return f"it depends on that one{through}"
-        found = sorted({p for p in before[position] if p > earlier} - seen)
-        seen.update(found)
-        pending += found
 
     size = sum(map(whole_bytes, (*_members(block[earlier]), _members(block[later])[0])))
     if size > options.merge_limit:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from replicasim._ir.graph import Graph
 from replicasim._ir.node import Node
 from replicasim._ir.tensor import Tensor
+from replicasim._support.traversal import nearest_first
 from replicasim.errors import ProgramError
 from replicasim.transforms._rewrite import Copier
 
@@ -53,13 +54,8 @@ def replay(forward: Graph, stand_ins: Copier, known: set[Tensor]) -> Copier:
 
 def unrepeatable(nodes: Iterable[Node]) -> Node | None:
     """The first of these nodes, or of those that they run, that cannot be run a second time."""
-    pending, seen = list(nodes), set[Graph]()
-    for node in pending:
-        if node.op.repeated() is None:
-            return node
-        pending += (n for graph in node.op.graphs if graph not in seen for n in graph._nodes)
-        seen.update(node.op.graphs)
-    return None
+    run = nearest_first(nodes, lambda node: (n for graph in node.op.graphs for n in graph._nodes))
+    return next((node for node in run if node.op.repeated() is None), None)
 
 
 def check_repeatable(nodes: Iterable[Node], owner: str, advice: str) -> None:

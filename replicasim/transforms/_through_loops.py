@@ -4,7 +4,8 @@ The forward loop stashes what each iteration's gradient reads, and a second loop
 in reverse. Nothing is computed twice, so a body may read streams and call collectives.
 """
 
-from collections.abc import Container, Iterable, Mapping, Sequence, Set
+from collections import defaultdict
+from collections.abc import Container, Sequence, Set
 from dataclasses import replace
 from functools import partial
 
@@ -17,6 +18,7 @@ from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.tracing import input_like
 from replicasim._ir.variables import Constant, constant
+from replicasim._support.traversal import reached
 from replicasim.ops._control.graph_ops import Conditional, GraphCall, Repeat
 from replicasim.ops._indexing.dynamic import DynamicUpdate
 from replicasim.ops._indexing.shape import reshaped
@@ -86,33 +88,23 @@ def needed_by_loop(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The body's outputs that get a gradient in some iteration, and the inputs that need one."""
     carried = list(zip(body._inputs, body._outputs[: len(loop.outputs)], strict=False))
-    after: dict[Tensor, list[Tensor]] = {}
-    before: dict[Tensor, list[Tensor]] = {}
+    after: defaultdict[Tensor, list[Tensor]] = defaultdict(list)
+    before: defaultdict[Tensor, list[Tensor]] = defaultdict(list)
     links = [(node.inputs, node.outputs) for node in body._nodes]
     for sources, results in links + [([new], [old]) for old, new in carried]:
         for t in sources:
-            after.setdefault(t, []).extend(results)
+            after[t] += results
         for t in results:
-            before.setdefault(t, []).extend(sources)
+            before[t] += sources
 
     fed = zip(body._inputs, loop.inputs, strict=False)
-    required = _reached((t for t, argument in fed if argument in varying), after)
+    required = reached((t for t, argument in fed if argument in varying), after.__getitem__)
     seeded = zip(body._outputs, gradients, strict=False)
-    provided = _reached((t for t, g in seeded if g is not None), before)
+    provided = reached((t for t, g in seeded if g is not None), before.__getitem__)
     return (
         list(dict.fromkeys(new for _, new in carried if new in provided)),
         [t for t in body._inputs if t in required],
     )
-
-
-def _reached(starts: Iterable[Tensor], links: Mapping[Tensor, list[Tensor]]) -> set[Tensor]:
-    pending = list(starts)
-    seen = set(pending)
-    for t in pending:
-        new = set(links.get(t, ())) - seen
-        seen |= new
-        pending += new
-    return seen
 
 
 def through_loop(
@@ -132,12 +124,12 @@ def through_loop(
     sources = stashes | {t: unchanging[t] for t in saved if t in unchanging}
 
     # A carried input's gradient goes on to the iteration before. The others' add up.
-    reached = set(info.outputs)
+    wanted = set(info.outputs)
     seeds = [*gradients, *[None] * len(unchanging)]
     flowing = {
         position: t.spec
         for position, t in enumerate(body._inputs)
-        if t in reached or seeds[position] is not None
+        if t in wanted or seeds[position] is not None
     }
     with forward.ir.create_empty_graph("repeat_gradient") as step:
         state = {position: input_like(spec, "gradient") for position, spec in flowing.items()}
@@ -161,7 +153,7 @@ def through_loop(
     ]
     totals = ops.repeat(step, count, initial, count, [stand_ins[t] for t in sources.values()])
     by_position = dict(zip(flowing, totals, strict=False))
-    return [by_position[p] if t in reached else None for p, t in enumerate(body._inputs)]
+    return [by_position[p] if t in wanted else None for p, t in enumerate(body._inputs)]
 
 
 def _stash(forward: Graph, loop: Node, body: Graph, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

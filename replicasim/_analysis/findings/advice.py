@@ -13,6 +13,7 @@ from replicasim._analysis.findings.wording import (
 from replicasim._analysis.forms import Forms
 from replicasim._analysis.partitions import Partition
 from replicasim._analysis.ssa import SsaValue
+from replicasim._support.traversal import nearest_first
 
 
 def explanation(
@@ -91,13 +92,8 @@ def _between_roles(meeting: SsaValue) -> Iterator[str]:
 
 
 def _last_line(value: SsaValue) -> str:
-    pending, seen = [value], {value}
-    for value in pending:
-        if value.step:
-            return f"computed at {value.step.source}"
-        pending += (earlier := [x for x in value.inputs if x not in seen])
-        seen.update(earlier)
-    return "left as it is"
+    steps = (v.step for v in nearest_first([value], lambda v: v.inputs) if v.step)
+    return next((f"computed at {step.source}" for step in steps), "left as it is")
 
 
 def _is_setting(start: SsaValue) -> bool:

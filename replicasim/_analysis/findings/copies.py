@@ -10,7 +10,7 @@ from replicasim._analysis.forms import Forms
 from replicasim._analysis.linearity import Product, may_be_product
 from replicasim._analysis.partitions import Partition
 from replicasim._analysis.ssa import SsaValue
-from replicasim._analysis.traversal import reached
+from replicasim._support.traversal import reached
 
 
 class _Term(NamedTuple):

@@ -8,8 +8,8 @@ from replicasim._analysis.forms import Forms
 from replicasim._analysis.linearity import routes_of
 from replicasim._analysis.partitions import Partition
 from replicasim._analysis.ssa import SsaValue
-from replicasim._analysis.traversal import reached
 from replicasim._program.program import VariableSlot
+from replicasim._support.traversal import reached
 
 
 def reduced_pieces(forms: Forms) -> Iterator[Finding]:

@@ -6,7 +6,7 @@ run time, and a result that is the same for all of them is taken not to depend o
 
 import math
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from enum import Enum
 
 import numpy as np
@@ -17,6 +17,7 @@ from replicasim._analysis.ssa import SsaForm, SsaValue
 from replicasim._program.program import Step
 from replicasim._program.storage import View
 from replicasim._support.arrays import Array, kind_of
+from replicasim._support.traversal import settle
 
 
 class _Fill(Enum):
@@ -115,16 +116,14 @@ class _Padding:
         self._answers: dict[Hashable, Fill] = {}
         # The value in a shard's padding, or in all of a constant. Values not yet met are absent.
         self._fills: dict[SsaValue, Fill] = {}
-        pending = deque(ssa.all)
-        queued = set(pending)
-        while pending:
-            value = pending.popleft()
-            queued.remove(value)
-            old, new = self._fills.get(value), self._fill(value)
-            if old is not _Fill.VARIES and new != old:
-                self._fills[value] = new if old is None else _Fill.VARIES
-                pending += (user for user in dict.fromkeys(value.users) if user not in queued)
-                queued.update(value.users)
+        settle(ssa.all, self._update)
+
+    def _update(self, value: SsaValue) -> Sequence[SsaValue]:
+        old, new = self._fills.get(value), self._fill(value)
+        if old is _Fill.VARIES or new == old:
+            return ()
+        self._fills[value] = new if old is None else _Fill.VARIES
+        return value.users
 
     def _fill(self, value: SsaValue) -> Fill:
         step, view = value.step, value.view

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from replicasim._analysis.forms import Forms
 from replicasim._analysis.partitions import Partition
 from replicasim._analysis.ssa import SsaValue
-from replicasim._analysis.traversal import reached
+from replicasim._support.traversal import reached
 
 # How many values are searched on each side of a sum, which keeps the time linear.
 _REACH = 200

@@ -7,7 +7,7 @@ from replicasim._analysis.findings.wording import groups_named, made_by, some_re
 from replicasim._analysis.forms import Forms
 from replicasim._analysis.partitions import Partition
 from replicasim._analysis.ssa import SsaValue
-from replicasim._analysis.traversal import reached
+from replicasim._support.traversal import reached
 
 
 def shared_seeds(forms: Forms) -> Iterator[Finding]:

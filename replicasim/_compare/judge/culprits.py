@@ -7,7 +7,6 @@ in wrong places. Neither shows until a later op uses it.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from replicasim._analysis.traversal import reached
 from replicasim._compare.capture import Captured
 from replicasim._compare.judge.counterparts import WHOLE, Match
 from replicasim._compare.judge.hidden import is_same_function
@@ -15,6 +14,7 @@ from replicasim._compare.judge.numbers import Pool, close, finite, joined
 from replicasim._compare.judge.relations import Relations
 from replicasim._compare.judge.trail import Trail
 from replicasim._compare.judge.wording import How, scaled
+from replicasim._support.traversal import reached
 
 # How many tensors are searched for the collective that misplaced a piece.
 _NEARBY = 32

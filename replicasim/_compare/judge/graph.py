@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from functools import cached_property
 
-from replicasim._analysis.traversal import reached
 from replicasim._compare.capture import Capture, Captured, Kind
+from replicasim._support.traversal import reached
 
 
 class Graph:

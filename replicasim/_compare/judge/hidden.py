@@ -7,11 +7,11 @@ nothing has put it right, and other data may show it.
 
 from collections.abc import Iterator
 
-from replicasim._analysis.traversal import reached
 from replicasim._compare.capture import Captured, Kind
 from replicasim._compare.judge.counterparts import WHOLE, Match
 from replicasim._compare.judge.numbers import Pool, close, finite, is_varied, joined
 from replicasim._compare.judge.relations import Relations
+from replicasim._support.traversal import reached
 
 _OFF = (Match.SCALED, Match.DIFFERENT)
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replicasim._analysis.traversal import reached
 from replicasim._compare.capture import Captured, Kind, Values
 from replicasim._compare.judge.counterparts import (
     MATCHING,
@@ -26,6 +25,7 @@ from replicasim._compare.judge.numbers import is_rounding, is_varied, joined, to
 from replicasim._compare.judge.places import Places
 from replicasim._compare.judge.wording import Groups, group_name, groups_among, sums
 from replicasim._support.arrays import Array
+from replicasim._support.traversal import reached
 
 
 class Relation(NamedTuple):

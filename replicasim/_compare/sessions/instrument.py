@@ -16,7 +16,7 @@ from replicasim._ir.spec import TensorSpec
 from replicasim._passes.copies import remove_copies
 from replicasim._passes.inline.emitter import temporary
 from replicasim._passes.prune import prune
-from replicasim._program.program import Block, Program, Step
+from replicasim._program.program import Block, Program, Step, executions
 from replicasim._program.storage import Buffer, Lifetime, View
 from replicasim._support.arrays import Array, Call, as_float64
 
@@ -101,15 +101,15 @@ def _computes(step: Step) -> bool:
 
 def _largest_kept(program: Program, steps: int) -> int | None:
     values: Counter[int] = Counter()
-    executions = 0
+    total = 0
     for part in program.by_role():
-        for step, count in _executions(part.run, steps):
-            executions += count
+        for step, count in executions(part.run, steps):
+            total += count
             for view in _results(step) if _computes(step) else ():
                 values[view.spec.nelms] += view.spec.nelms * count * len(part.members)
-    if executions > MOST_EXECUTIONS:
+    if total > MOST_EXECUTIONS:
         raise NotComparable(
-            f"These steps run {executions:,} ops, and the limit is {MOST_EXECUTIONS:,}. "
+            f"These steps run {total:,} ops, and the limit is {MOST_EXECUTIONS:,}. "
             "Compare fewer steps, or a smaller model."
         )
     room, largest = MOST_VALUES, 0
@@ -118,13 +118,6 @@ def _largest_kept(program: Program, steps: int) -> int | None:
             return largest
         largest = size
     return None
-
-
-def _executions(block: Block, count: int) -> Iterator[tuple[Step, int]]:
-    for step in block:
-        yield step, count
-        for nested in step.blocks:
-            yield from _executions(nested, count * (step.op.repeats or 1))
 
 
 class Widened:

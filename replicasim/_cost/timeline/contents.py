@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 
-from replicasim._program.program import Block, Program, Step
+from replicasim._program.program import Program, Step, executions
 from replicasim._program.storage import Buffer, Lifetime, View
+from replicasim._support.traversal import nearest_first, reached
 
 
 class Content(IntEnum):
@@ -19,15 +20,6 @@ class Content(IntEnum):
 def contents(program: Program, is_product: Callable[[Step], bool]) -> dict[Buffer, Content]:
     """The buffers of one role that hold something other than activations."""
     return _Uses(program, is_product).contents()
-
-
-def _leaves(block: Block, times: int = 1) -> Iterator[tuple[Step, int]]:
-    """The steps as they were before any were joined, and how often each runs."""
-    for step in block:
-        for nested in step.blocks:
-            yield from _leaves(nested, times * (1 if step.op.repeats is None else step.op.repeats))
-        if not step.blocks:
-            yield from ((member, times) for member in step.merged or (step,))
 
 
 def _passes_on(step: Step) -> bool:
@@ -49,7 +41,9 @@ def _is_as_large(step: Step, x: View) -> bool:
 class _Uses:
     def __init__(self, program: Program, is_product: Callable[[Step], bool]) -> None:
         self._is_product = is_product
-        self._times = dict(_leaves(program.run))
+        # The steps as they were before any were joined, and how often each runs.
+        leaves = ((step, times) for step, times in executions(program.run) if not step.blocks)
+        self._times = {member: times for step, times in leaves for member in step.merged or (step,)}
         self._position = {step: position for position, step in enumerate(self._times)}
         self._readers: defaultdict[Buffer, list[Step]] = defaultdict(list)
         self._writers: defaultdict[Buffer, list[Step]] = defaultdict(list)
@@ -111,25 +105,15 @@ class _Uses:
         return self._writers[buffer][0].op.elementwise
 
     def _reaches_another_variable(self, variable: Buffer) -> bool:
-        pending, seen = [variable], {variable}
-        while pending:
-            for step in self._readers[pending.pop()]:
-                for buffer in {view.buffer for view in step.outputs} - seen:
-                    if buffer.lifetime is not Lifetime.TEMPORARY:
-                        return True
-                    seen.add(buffer)
-                    pending.append(buffer)
-        return False
+        def results(buffer: Buffer) -> Iterator[Buffer]:
+            return (view.buffer for step in self._readers[buffer] for view in step.outputs)
+
+        later = nearest_first([variable], results)
+        return any(b is not variable and b.lifetime is not Lifetime.TEMPORARY for b in later)
 
     def _sources(self, buffers: Iterable[Buffer]) -> set[Buffer]:
         """The buffers on which the new values of these depend."""
-        seen = set(pending := list(buffers))
-        while pending:
-            for step in self._writers[pending.pop()]:
-                new = {view.buffer for view in step.inputs} - seen
-                seen |= new
-                pending += new
-        return seen
+        return reached(buffers, lambda b: (x.buffer for s in self._writers[b] for x in s.inputs))
 
     def _masters(self, weights: Iterable[Buffer]) -> list[Buffer]:
         """Trained weights of which the model sees only a narrower copy, made once in a run.
