@@ -10,6 +10,7 @@ from itertools import count, repeat
 
 from replicasim._ir.grouping import Grouping
 from replicasim._ir.traffic import Share
+from replicasim._support.ranks import sets_by
 
 
 @dataclass(eq=False)
@@ -30,10 +31,7 @@ class Partition:
 
     @cached_property
     def sets(self) -> list[list[int]]:
-        sets: dict[int, list[int]] = {}
-        for replica, label in enumerate(self.labels):
-            sets.setdefault(label, []).append(replica)
-        return list(sets.values())
+        return sets_by(dict(enumerate(self.labels)))
 
     @cached_property
     def positions(self) -> Partition:

@@ -1,15 +1,15 @@
 """A file that a command writes when its work is done."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import click
 
 from replicasim._cli.exits import BadInput
+from replicasim._support.files import replacing
 from replicasim._support.words import printable
 
 
@@ -27,7 +27,7 @@ class OutputFile:
         )
         if self._device:
             return
-        with self._scratch_folder():
+        with self._refusing(), tempfile.TemporaryFile(dir=self._path.parent):
             if not self._path.exists():
                 return
             if any(os.path.exists(each) and self._path.samefile(each) for each in inputs):
@@ -35,30 +35,14 @@ class OutputFile:
             self._path.open("ab").close()
 
     def write(self, pieces: Iterable[bytes]) -> None:
-        if self._device:
-            with self._refusing(), open(self._device, "wb") as device:
-                device.writelines(pieces)
-            return
-        with self._scratch_folder() as folder:
-            draft = folder / self._path.name
-            with draft.open("wb") as file:
-                file.writelines(pieces)
-            if self._path.exists():
-                shutil.copymode(self._path, draft)
-            draft.replace(self._path)
+        target = nullcontext(self._device) if self._device else replacing(self._path)
+        with self._refusing(), target as path, open(path, "wb") as file:
+            file.writelines(pieces)
 
     def write_trace(self, text: Iterable[str], shortfall: str | None) -> None:
         self.write(map(str.encode, text))
         done = f"Wrote the trace to {printable(self._name)}. Open it at https://ui.perfetto.dev"
         click.echo("\n".join(filter(None, [done, shortfall])), err=True)
-
-    @contextmanager
-    def _scratch_folder(self) -> Iterator[Path]:
-        with (
-            self._refusing(),
-            tempfile.TemporaryDirectory(prefix=".replicasim-", dir=self._path.parent) as folder,
-        ):
-            yield Path(folder)
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from replicasim._ir.logical_work import KernelKind, LogicalWork
-from replicasim._program.program import Block, Program, Step, walk
+from replicasim._program.program import Block, Program, Step
 from replicasim._program.storage import Buffer, Lifetime, View
 
 _POINTWISE = frozenset({KernelKind.POINTWISE, KernelKind.BIAS, KernelKind.ACCUMULATION})
@@ -57,8 +57,7 @@ class Charge(NamedTuple):
 
 def charges(program: Program, style: Style) -> dict[Step, Charge]:
     """For each step that is neither a collective nor holds blocks, and each that it stands for."""
-    nested = (block for step in walk(program.steps) for block in step.blocks)
-    blocks = [_written_out(b) for b in (program.push, program.run, program.fetch, *nested)]
+    blocks = [[s for step in block for s in apart(step)] for block in program.all_blocks()]
     users = Counter(b for steps in blocks for b in {v.buffer for s in steps for v in s.operands})
     known: dict[Hashable, LogicalWork] = {}
 
@@ -76,9 +75,9 @@ def charges(program: Program, style: Style) -> dict[Step, Charge]:
     return found
 
 
-def _written_out(block: Block) -> list[Step]:
-    """The steps, with those apart again that were joined only for the CPU's sake."""
-    return [s for step in block for s in (not step.grouping and step.merged) or (step,)]
+def apart(step: Step) -> Block:
+    """Updates that were joined only for the CPU's sake are apart again."""
+    return step.merged if step.merged and not step.grouping else (step,)
 
 
 def _block_charges(

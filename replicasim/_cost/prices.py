@@ -7,6 +7,7 @@ from replicasim._cost.fusion import STYLES, Charge, Style
 from replicasim._cost.network import collective_seconds, transfer_seconds
 from replicasim._ir.logical_work import KernelKind, Product
 from replicasim._program.program import Step
+from replicasim._support.choices import check_choice
 
 KERNELS = tuple(STYLES)
 
@@ -17,8 +18,7 @@ _LONGEST_SUM = 4096
 
 
 def style_of(kernels: str) -> Style:
-    if kernels not in STYLES:
-        raise ValueError(f"kernels must be one of {', '.join(KERNELS)}, not {kernels!r}.")
+    check_choice("kernels", kernels, STYLES)
     return STYLES[kernels]
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import get_args
 
 from replicasim._ir.context import context
 from replicasim._ir.graph import Graph
@@ -116,12 +115,6 @@ def numbered(name: str, tensors: Iterable[Tensor]) -> dict[str, Tensor]:
 
 def derived_name(t: Tensor, suffix: str) -> str:
     return f"{t.name[:_LONGEST_STEM]}_{suffix}"
-
-
-def check_choice(name: str, value: object, choices: object) -> None:
-    """Raise `ValueError` unless an argument is among those of the `Literal` type `choices`."""
-    if value not in get_args(choices):
-        raise ValueError(f"{name} must be one of {get_args(choices)}, not {value!r}.")
 
 
 def check_tensors(**tensors: object) -> None:

@@ -16,6 +16,7 @@ from replicasim._ir.host_data import to_numpy
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._support.arrays import Array, Shape
+from replicasim._support.choices import check_choice
 from replicasim.errors import ProgramError
 
 if TYPE_CHECKING:
@@ -119,10 +120,7 @@ def variable(
             "Pass it to this graph as an input."
         )
     retrieval_mode = "one_per_group" if retrieval_mode is None else retrieval_mode
-    if retrieval_mode not in get_args(RetrievalMode):
-        raise ValueError(
-            f"retrieval_mode must be one of {get_args(RetrievalMode)}, not {retrieval_mode!r}."
-        )
+    check_choice("retrieval_mode", retrieval_mode, get_args(RetrievalMode))
     grouping = plain_grouping(graph.ir, replica_grouping)
     convert = Conversion(dtype, downcast, log2_scale, nan_on_overflow)
 

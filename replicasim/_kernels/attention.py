@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from replicasim._ir.replica import Replica
+from replicasim._ir.replica import Replica, pieces
 from replicasim._support.arrays import Array, Shape
 
 # Few queries waste little above the causal diagonal, and many keys keep the products efficient.
@@ -58,10 +58,6 @@ class Sizes(NamedTuple):
         scores, features, by_key, rows = self.scratch_elements()
         floats = scores + 2 * features + rows + backward * (scores + max(features, by_key))
         return itemsize * floats + (1 + 8 * dropout) * scores
-
-
-def _runs(length: int, step: int) -> list[slice]:
-    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
 class _Workspace:
@@ -130,17 +126,17 @@ class _Kernel:
         """Each tile's rows, and its queries times the scale."""
         sizes, tile = self.sizes, self.tile
         for rows in product(
-            _runs(sizes.samples, tile.samples),
-            _runs(sizes.key_heads, tile.key_heads),
+            pieces(sizes.samples, 1, tile.samples),
+            pieces(sizes.key_heads, 1, tile.key_heads),
             [slice(None)],
-            _runs(sizes.queries, tile.queries),
+            pieces(sizes.queries, 1, tile.queries),
         ):
             query = self.query[rows]
             yield rows, np.multiply(query, self.inputs.scale, self._scaled(*query.shape))
 
     def score_tiles(self, rows: Rows, query: Array) -> Iterator[tuple[slice, Array]]:
         """Each run of keys that these rows may see, and its scores, with -inf where hidden."""
-        for keys in _runs(self.sizes.keys, self.tile.keys):
+        for keys in pieces(self.sizes.keys, 1, self.tile.keys):
             future = None
             if self.inputs.causal:
                 own, theirs = self.inputs.query_positions[rows[3]], self.inputs.key_positions

@@ -13,7 +13,7 @@ from itertools import accumulate
 from replicasim._analysis.dependencies import Footprint, dependencies
 from replicasim._passes.merge import merge_class
 from replicasim._program.options import Options
-from replicasim._program.program import Block, Program, Step, walk
+from replicasim._program.program import Block, Program, Step
 
 # The dependencies in each of a program's blocks.
 Graphs = list[list[list[int]]]
@@ -22,12 +22,7 @@ Graphs = list[list[list[int]]]
 def graphs_of(program: Program) -> Graphs:
     """They take longest to find, and hold for the same steps in any buckets."""
     known: dict[Step, Footprint] = {}
-    return [dependencies(block, known) for block in _blocks(program)]
-
-
-def _blocks(program: Program) -> list[Block]:
-    nested = (block for step in walk(program.steps) for block in step.blocks)
-    return [program.push, program.run, program.fetch, *nested]
+    return [dependencies(block, known) for block in program.all_blocks()]
 
 
 def contiguate(program: Program, early: bool, graphs: Graphs) -> Program:
@@ -35,7 +30,7 @@ def contiguate(program: Program, early: bool, graphs: Graphs) -> Program:
 
     Either may take less memory: an early step may free its inputs, or its result may have to wait.
     """
-    by_block = dict(zip(map(id, _blocks(program)), graphs, strict=True))
+    by_block = dict(zip(map(id, program.all_blocks()), graphs, strict=True))
 
     def reordered(block: Block) -> Iterator[Step]:
         before = by_block[id(block)]

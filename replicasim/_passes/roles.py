@@ -9,6 +9,7 @@ from replicasim._analysis.matching import Matching
 from replicasim._passes.prune import prune
 from replicasim._program.program import Block, Branch, Program, Role, Step, walk
 from replicasim._program.storage import Buffer, Lifetime
+from replicasim._support.ranks import sets_by
 from replicasim._support.source import Source
 from replicasim.ops._transfers.utility import Init
 
@@ -74,10 +75,7 @@ def _roles(program: Program) -> list[Role]:
                 visit(nested, [r for r in replicas if sides[r] is not other_side])
 
     visit(program.steps, range(program.replicas))
-    members: defaultdict[int, list[int]] = defaultdict(list)
-    for replica, path in enumerate(paths):
-        members[path].append(replica)
-    return [Role(tuple(replicas), sources[replicas[0]]) for replicas in members.values()]
+    return [Role(tuple(own), sources[own[0]]) for own in sets_by(dict(enumerate(paths)))]
 
 
 def _split(block: Block, roles: Sequence[Role]) -> defaultdict[Role, list[Step]]:

@@ -267,6 +267,10 @@ class Program:
     def steps(self) -> Block:
         return self.push + self.run + self.fetch
 
+    def all_blocks(self) -> list[Block]:
+        nested = (block for step in walk(self.steps) for block in step.blocks)
+        return [self.push, self.run, self.fetch, *nested]
+
     def with_blocks(self, change: Change, inner_first: bool = False) -> Program:
         """The program with each block replaced, at any depth; if it has roles, each role's.
 

@@ -2,7 +2,7 @@
 
 - Create a `TileMapping` with `linear`, `blocks`, `columns` or `from_intervals`.
 - Follow views forwards with its `reshape`, `transpose` and slicing, and with `concatenate`;
-  backwards with `reshape`, `undo_transpose`, `undo_slice` and slicing. All but `reshape` give None
+  backwards with `reshape`, `transpose`, `undo_slice` and slicing. All but `reshape` give None
   where the exact answer has no compact form.
 - `elements_moved` counts what an exchange between two mappings moves.
 - `Reorder` cuts a mapped tensor into shards.
@@ -15,7 +15,7 @@ from replicasim._tiles.layouts import FLOOR_BYTES, blocks, columns, from_interva
 from replicasim._tiles.mapping import TileMapping, concatenate, elements_moved
 from replicasim._tiles.reorder import PlainOrder, Reorder
 from replicasim._tiles.target import Target
-from replicasim._tiles.unwinding import undo_slice, undo_transpose
+from replicasim._tiles.unwinding import undo_slice
 
 __all__ = [
     "FLOOR_BYTES",
@@ -31,5 +31,4 @@ __all__ = [
     "from_intervals",
     "linear",
     "undo_slice",
-    "undo_transpose",
 ]

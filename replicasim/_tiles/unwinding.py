@@ -3,19 +3,9 @@
 A reshape is undone by `TileMapping.reshape` to the input's shape, a concatenation by slicing.
 """
 
-from collections.abc import Sequence
-
-from numpy.lib.array_utils import normalize_axis_tuple
-
 from replicasim._tiles.layouts import blocks
 from replicasim._tiles.mapping import TileMapping, concatenate, slice_ranges
 from replicasim._tiles.target import Target
-
-
-def undo_transpose(wanted: TileMapping, permutation: Sequence[int]) -> TileMapping | None:
-    """The mapping that `permutation` turns into `wanted`, or None if it has no compact form."""
-    axes = normalize_axis_tuple(tuple(permutation), len(wanted.shape))
-    return wanted.transpose([axes.index(axis) for axis in range(len(axes))])
 
 
 def undo_slice(

@@ -1,7 +1,8 @@
 """Building a gradient graph from a module's `build_grad`."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from collections import UserDict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from replicasim._ir import tracing
@@ -18,45 +19,23 @@ from replicasim.transforms import GradGraphInfo
 from replicasim.transforms._rewrite import discard
 
 
-class _View(MutableMapping[Any, Any]):
-    """A dict whose subclasses guard its reads and writes."""
+class ForwardAux(UserDict[Any, Any]):
+    def __init__(self, saved: Saved) -> None:
+        self.data = saved
 
-    def __init__(self, values: dict[Any, Any]) -> None:
-        self._values = values
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._values[key]
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self._values[key] = value
-
-    def __delitem__(self, key: Any) -> None:
-        del self._values[key]
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._values
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
-
-
-class ForwardAux(_View):
     def __getitem__(self, key: Any) -> NoReturn:
         raise RuntimeError(f"aux[{key!r}] can be read only inside build_grad.")
 
 
-class BackwardAux(_View):
+class BackwardAux(UserDict[Any, Any]):
     def __init__(self, saved: Saved, graph: Graph) -> None:
-        super().__init__(dict(saved))
+        super().__init__(saved)
         self._graph = graph
         # The gradient graph's input for each forward tensor that has been read.
         self.inputs: dict[Tensor, Tensor] = {}
 
     def __getitem__(self, key: Any) -> Any:
-        value = self._values[key]
+        value = self.data[key]
         if not isinstance(value, Tensor) or value in self._graph:
             return value
         if value not in self.inputs:
@@ -65,9 +44,9 @@ class BackwardAux(_View):
         return self.inputs[value]
 
 
-class VariableGradients(_View):
+class VariableGradients(UserDict[Any, Any]):
     def __init__(self, variables: dict[str, Tensor]) -> None:
-        super().__init__({})
+        super().__init__()
         self._variables = variables
 
     def __setitem__(self, path: str, gradient: Any) -> None:
@@ -78,15 +57,15 @@ class VariableGradients(_View):
         wanted = self._variables[path]
         if (gradient.shape, gradient.meta_shape) != (wanted.shape, wanted.meta_shape):
             raise ValueError(f"'{path}' is {wanted.spec}, but its gradient is {gradient.spec}.")
-        self._values[path] = gradient
+        self.data[path] = gradient
 
 
-class NoVariableGradients(_View):
+class NoVariableGradients(UserDict[Any, Any]):
     def __init__(self) -> None:
         pass
 
     @property
-    def _values(self) -> NoReturn:  # type: ignore[override]
+    def data(self) -> NoReturn:  # type: ignore[override]
         raise RuntimeError("var_grad can be used only inside build_grad.")
 
 

@@ -1,5 +1,6 @@
 """Variables' values as files of raw bytes."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 from replicasim._ir.spec import TensorSpec
 from replicasim._runtime.launch.start import on_first_instance
 from replicasim._support.arrays import Array
+from replicasim._support.files import replacing
 
 
 def mapped(
@@ -30,11 +32,8 @@ def mapped(
 
 def _write(path: Path, spec: TensorSpec, fill: Callable[[], Array] | None) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Under another name until it is complete, so that no later run maps half of it.
-    partial = path.with_name(f"{path.name}.partial")
-    if fill:
-        fill().tofile(partial)
-    else:
-        with partial.open("wb") as file:
-            file.truncate(spec.nbytes)
-    partial.replace(path)
+    with replacing(path) as draft:
+        if fill:
+            fill().tofile(draft)
+        else:
+            os.truncate(draft, spec.nbytes)

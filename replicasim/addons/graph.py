@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from replicasim import ops
 from replicasim._ir.graph import Graph
 from replicasim._ir.tensor import Tensor
+from replicasim._support.choices import check_choice
 from replicasim.addons._gradient_records import GradientRecords, Saved, differentiate
 from replicasim.addons.named_tensors import NamedTensors, TensorMap
 from replicasim.ops._control.call import CallSiteInfo
@@ -129,8 +130,7 @@ class GraphWithNamedArgs:
     ) -> GraphWithNamedArgs:
         """The gradient graph, by the module's `"build_grad"`, by `"autodiff"`, or the first of
         those that is possible. A second call needs `force`."""
-        if method not in _METHODS:
-            raise ValueError(f"method must be one of {_METHODS}, not {method!r}.")
+        check_choice("method", method, _METHODS)
         if self.autodiff_applied and not force:
             raise RuntimeError(
                 f"'{self.graph.name}' has already been differentiated, which added to its outputs. "

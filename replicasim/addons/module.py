@@ -12,6 +12,7 @@ from replicasim import dtypes
 from replicasim._ir import module
 from replicasim._ir.grouping import ReplicaGrouping
 from replicasim._ir.tensor import Tensor
+from replicasim._support.choices import check_choice
 from replicasim.addons._gradient_records import GradientRecords
 from replicasim.addons._hand_written import Backward, ForwardAux, NoVariableGradients
 from replicasim.addons._initial_values import Source
@@ -38,10 +39,7 @@ class Module(module.Module):
     """
 
     def __init__(self, cache: object = False, grad_inlining_error: str = "error") -> None:
-        if grad_inlining_error not in _ON_INLINING:
-            raise ValueError(
-                f"grad_inlining_error must be one of {_ON_INLINING}, not {grad_inlining_error!r}."
-            )
+        check_choice("grad_inlining_error", grad_inlining_error, _ON_INLINING)
         if cache and self.implements_grad_graph:
             raise ValueError(f"{type(self).__name__} has a build_grad, so it cannot use a cache.")
         self._module_state.cache = {} if cache else None

@@ -15,6 +15,8 @@ from replicasim import DeviceToHostStream, HostToDeviceStream, Session
 from replicasim._ir.variables import Variable
 from replicasim._runtime.launch.start import on_first_instance
 from replicasim._support.arrays import Array, as_float64
+from replicasim._support.choices import check_choice
+from replicasim._support.files import replacing
 from replicasim.addons import _checkpoint
 from replicasim.addons.named_tensors import NamedTensorData, NamedTensors
 from replicasim.addons.streams import InputStreams, OutputStreams
@@ -166,8 +168,7 @@ class TaskSession(Session):
 def _report(
     mode: str, what: str, ours: Collection[str], theirs: Collection[str], source: str
 ) -> None:
-    if mode not in _REPORTS:
-        raise ValueError(f"report_missing must be one of {_REPORTS}, not {mode!r}.")
+    check_choice("report_missing", mode, _REPORTS)
     sides = {"this session": set(ours) - set(theirs), source: set(theirs) - set(ours)}
     text = " ".join(
         f"Only {side} has these {what}: {', '.join(sorted(names))}."
@@ -201,8 +202,8 @@ def initialise_memmap_dir_from_checkpoint(
         target = Path(memmap_dir, f"{name}.npy").expanduser()
         target.parent.mkdir(parents=True, exist_ok=True)
         # Whole or not at all, since each instance may be copying it while another maps it.
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as staged:
-            Path(shutil.copy(file, staged)).replace(target)
+        with replacing(target) as draft:
+            shutil.copyfile(file, draft)
 
 
 def write_variables_pb(session: Session, weights: Mapping[Variable, Any]) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 import zlib
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from replicasim._support.arrays import Array, Shape
+from replicasim._support.files import replacing
 from replicasim.models._config import Config
 from replicasim.models._errors import ModelError, reading
 from replicasim.models._weights import LazyArrays, Model, check_shapes, moment_shapes, weight_shapes
@@ -46,16 +46,10 @@ def write_tensors(path: Path, tensors: Mapping[str, Array], metadata: dict[str, 
 
     arrays = {name: np.ascontiguousarray(data, np.float32) for name, data in tensors.items()}
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
-            draft = Path(folder, path.name)
-            draft.touch()
-            # safetensors makes a file that only its owner can read.
-            mode = (path if path.is_file() else draft).stat().st_mode
+        with replacing(path) as draft:
             save_file(arrays, draft, metadata)
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
-            draft.chmod(mode)
-            draft.replace(path)
     except (OSError, SafetensorError) as cause:
         raise ModelError(f"Cannot write {path}: {getattr(cause, 'strerror', cause)}") from None
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replicasim._support.arrays import Array
-from replicasim.models._errors import ModelError, check_choice, check_counts, check_positive
+from replicasim._support.choices import check_choice
+from replicasim.models._errors import ModelError, check_counts, check_positive
 from replicasim.models._rows import cells_of, required
 
 
@@ -59,7 +60,7 @@ class Config:
     end_tokens: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        check_choice(ModelError, "family", self.family, ("gpt", "llama"))
+        check_choice("family", self.family, ("gpt", "llama"), ModelError)
         given = ("layers", "hidden", "heads", "vocab", "positions", "top_k")
         check_counts(ModelError, 1, **{name: getattr(self, name) for name in given})
         optional = ("kv_heads", "head_size", "ffn", "experts")
@@ -88,7 +89,7 @@ class Config:
         if 0 < self.experts < self.top_k:
             raise ModelError(f"top_k ({self.top_k}) is more than experts ({self.experts}).")
         for name in ("tied", "exact_gelu"):
-            check_choice(ModelError, name, getattr(self, name), (False, True))
+            check_choice(name, getattr(self, name), (False, True), ModelError)
         for token in self.end_tokens:
             # Some configs have -1 for none.
             check_counts(ModelError, -1, end_tokens=token)

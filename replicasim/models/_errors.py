@@ -1,7 +1,7 @@
 """Refusing sizes, settings and files."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
 from pathlib import Path
@@ -25,13 +25,6 @@ def check_positive(error: type[ModelError], **numbers: object) -> None:
     for name, value in numbers.items():
         if not isinstance(value, Real) or not 0 < float(value) < math.inf:
             raise error(f"{name} must be above 0, and a finite number, not {value!r}.")
-
-
-def check_choice(
-    error: type[ModelError], name: str, value: object, choices: Collection[object]
-) -> None:
-    if value not in tuple(choices):
-        raise error(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
 @contextmanager

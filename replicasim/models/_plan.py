@@ -9,8 +9,9 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import replicasim as rs
+from replicasim._support.choices import check_choice
 from replicasim.models._config import Config
-from replicasim.models._errors import PlanError, check_choice, check_counts, check_positive
+from replicasim.models._errors import PlanError, check_counts, check_positive
 from replicasim.models._rows import cells_of
 
 DTYPES = {"fp32": rs.float32, "bf16": rs.bfloat16, "fp16": rs.float16}
@@ -32,7 +33,7 @@ _VALUES: dict[str, Collection[object]] = {
 def check_value(name: str, value: Any) -> None:
     """Raise `PlanError` if no plan can have this value in this field."""
     if name in _VALUES:
-        check_choice(PlanError, name, value, _VALUES[name])
+        check_choice(name, value, _VALUES[name], PlanError)
     elif name != "capacity_factor":
         check_counts(PlanError, 1, **{name: value})
     elif value is not None:

@@ -17,8 +17,8 @@ from replicasim._tiles import (
     from_intervals,
     linear,
     undo_slice,
-    undo_transpose,
 )
+from replicasim.ops._indexing.shape import Transpose
 from tests.tiles.oracle import (
     random_layout,
     random_mapping,
@@ -68,7 +68,7 @@ def test_an_undone_transpose_gives_the_wanted_mapping():
         rng = Random(seed)
         wanted, table = random_mapping(rng, views=0)
         axes = rng.sample(range(table.ndim), table.ndim)
-        undone = tile_of_each_element(undo_transpose(wanted, axes))
+        undone = tile_of_each_element(Transpose(tuple(axes)).undo(wanted, table.shape))
         assert np.array_equal(undone.transpose(axes), table), seed
 
 

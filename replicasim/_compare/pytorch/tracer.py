@@ -20,6 +20,7 @@ from replicasim._compare.pytorch.trace import Trace
 from replicasim._support.source import Source, TracedSource
 from replicasim._torch import private
 from replicasim._torch.record.events import Exchange, Held, Listener, Operation, tensors_in
+from replicasim._torch.record.meaning import is_view
 
 _Arguments = ParamSpec("_Arguments")
 _COPIES = ("copy_", "clone", "_foreach_copy_")
@@ -64,7 +65,7 @@ class Tracer(Listener):
         if wholes.turn_off_dropout(operation) and self._ledger.step:
             note = "Dropout was off, since PyTorch's masks depend on the number of ranks."
             self._ledger.trace.notes[note] = None
-        if _moves_no_data(operation):
+        if is_view(operation.op):
             return
         read = [(p, x) for a, p, x in operands(operation) if is_read(operation, a)]
         known = [self._writers(tensor, operation.source) for _, tensor in read]
@@ -77,7 +78,7 @@ class Tracer(Listener):
 
     @_apart
     def after(self, operation: Operation) -> None:
-        if _moves_no_data(operation):
+        if is_view(operation.op):
             return
         ledger, given = self._ledger, list(operands(operation))
         written = [(place, tensor) for argument, place, tensor in given if argument.is_written]
@@ -195,11 +196,6 @@ class Tracer(Listener):
         if not tensor.numel() or (source.backward and tensor.dim()):
             return []
         return [self._ledger.add(Kind.CONSTANT, _site(source, "constant"), tensor)]
-
-
-def _moves_no_data(operation: Operation) -> bool:
-    op = operation.op
-    return getattr(op, "is_view", False) or torch.Tag.inplace_view in getattr(op, "tags", ())
 
 
 def _site(source: TracedSource, op: str) -> Site:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from replicasim._analysis.rendezvous import Channel, Post, Repeated
-from replicasim._cost.fusion import Charge
-from replicasim._cost.timeline.tasks import MARKS, Kind, Task, apart
+from replicasim._cost.fusion import Charge, apart
+from replicasim._cost.timeline.tasks import MARKS, Kind, Task
 from replicasim._cost.timeline.waiting import Wait
 from replicasim._ir.grouping import Grouping
 from replicasim._program.program import Block, Step

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 
-from replicasim._cost.fusion import Charge
+from replicasim._cost.fusion import Charge, apart
 from replicasim._cost.timeline.contents import Content, contents
 from replicasim._ir.logical_work import KernelKind
 from replicasim._program.program import Block, Program, Step, walk
@@ -196,8 +196,3 @@ class _Writer:
                 self._lengths[step] = copies * inside, steps
             written, own = written + self._lengths[step][0], own + self._lengths[step][1]
         return written, own
-
-
-def apart(step: Step) -> Block:
-    """Updates that were joined only for the CPU's sake are apart again."""
-    return step.merged if step.merged and not step.grouping else (step,)

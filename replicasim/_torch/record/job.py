@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from replicasim._runtime.launch import launcher, limits
+from replicasim._support.files import replacing
 from replicasim._support.source import Source
 from replicasim._support.words import byte_size, counted, replica_list
 from replicasim._torch.environment import torchrun_variables
@@ -129,10 +130,8 @@ def results(folder: Path, ranks: Sequence[int], code: int) -> list[Any]:
 
 
 def save(file: Path, value: object) -> None:
-    """Write it so that a reader sees all of it or none."""
-    partial = file.with_name(f"{file.name}.partial")
-    partial.write_bytes(pickle.dumps(value))
-    partial.rename(file)
+    with replacing(file) as draft:
+        draft.write_bytes(pickle.dumps(value))
 
 
 def load(file: Path) -> Any:

@@ -2,6 +2,7 @@
 
 from replicasim import ReplicaGrouping, Tensor, constant, dtypes, ops
 from replicasim._ir.float8 import LOG2_SCALES
+from replicasim._support.choices import check_choice
 from replicasim.addons.layers.linear import Linear
 from replicasim.addons.ops.fp8_amax_scale import fp8_amax_scale
 from replicasim.addons.ops.fp8_mse_scale import fp8_mse_scale
@@ -29,8 +30,7 @@ class LinearFP8(Linear):
         replica_grouping: ReplicaGrouping | None = None,
     ) -> None:
         super().__init__(out_features, bias, replica_grouping)
-        if scale_metric not in _METRICS:
-            raise ValueError(f"scale_metric must be one of {[*_METRICS]}, not {scale_metric!r}.")
+        check_choice("scale_metric", scale_metric, _METRICS)
         self.scale_metric, self.scale = scale_metric, scale
 
     def _scale_of(self, t: Tensor, dtype: dtypes.dtype) -> Tensor:

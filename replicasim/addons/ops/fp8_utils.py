@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from replicasim import Tensor, dtypes
 from replicasim._ir.node import check_tensors
+from replicasim._support.choices import check_choice
 
 __all__ = [
     "FpDef",
@@ -40,6 +41,5 @@ def _target_format(src: Tensor, dtype: dtypes.dtype) -> FpDef:
     check_tensors(src=src)
     if src.dtype not in (dtypes.float16, dtypes.float32):
         raise RuntimeError(f"src must be float16 or float32, not {src.dtype.name}.")
-    if dtype not in _FLOAT8:
-        raise RuntimeError(f"dtype must be one of {list(_FLOAT8)}, not {dtype!r}.")
+    check_choice("dtype", dtype, _FLOAT8, RuntimeError)
     return _FLOAT8[dtype]

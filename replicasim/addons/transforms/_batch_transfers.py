@@ -9,6 +9,7 @@ from replicasim._ir.ir import Ir
 from replicasim._ir.remote_buffer import RemoteBuffer
 from replicasim._ir.streams import DeviceToHostStream, HostToDeviceStream
 from replicasim._ir.tensor import Tensor
+from replicasim._support.choices import check_choice
 from replicasim.addons._building import moved, tiles
 from replicasim.addons.remote import create_remote_buffer
 from replicasim.ops._casts import in_dtype
@@ -45,8 +46,7 @@ def batch_serial_buffer(
 
 
 def uses_io_tiles(ir: Ir, io_mode: str) -> bool:
-    if io_mode not in _IO_MODES:
-        raise ValueError(f"io_mode must be one of {_IO_MODES}, not {io_mode!r}.")
+    check_choice("io_mode", io_mode, _IO_MODES)
     popart_ir = getattr(ir, "_pb_ir", None)
     if io_mode != "compute" and not (popart_ir and popart_ir.getSessionOptions().numIOTiles):
         raise ValueError(

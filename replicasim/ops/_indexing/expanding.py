@@ -9,6 +9,7 @@ from replicasim._ir.node import apply, check_tensors, numbered, op_error
 from replicasim._ir.spec import as_shape
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import constant
+from replicasim._support.choices import check_choice
 from replicasim.ops._indexing.gather import gather
 from replicasim.ops._indexing.shape import reshaped
 from replicasim.ops._indexing.slicing import concat
@@ -61,8 +62,7 @@ def pad(
     each axis. `mode` is "constant", "edge", "reflect", "symmetric" or "wrap".
     """
     check_tensors(t=t)
-    if mode not in _PAD_MODES:
-        raise ValueError(f"mode must be one of {', '.join(_PAD_MODES)}, not {mode!r}.")
+    check_choice("mode", mode, _PAD_MODES)
     widths = _for_each_end("pad_width", pad_width, t)
     if not all(isinstance(width, int) and width >= 0 for pair in widths for width in pair):
         raise ValueError(f"pad_width must hold integers of 0 or more, not {pad_width!r}.")

@@ -2,15 +2,16 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
-from replicasim._ir.node import add_node, apply, check_choice, check_tensors, numbered
+from replicasim._ir.node import add_node, apply, check_tensors, numbered
 from replicasim._ir.op import Op
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._support.arrays import Array, Shape
+from replicasim._support.choices import check_choice
 from replicasim.errors import ProgramError
 from replicasim.ops._axes import checked_axis
 from replicasim.ops._indexing.indices import require_integers
@@ -169,6 +170,6 @@ def scatter_reduce(
     elif axis_size is None or (axis_size := operator.index(axis_size)) < 0:
         raise ValueError(f"Give initial_values, or an axis_size of 0 or more, not {axis_size}.")
     check_tensors(**inputs)
-    check_choice("reduction", reduction, ScatterReduction)
+    check_choice("reduction", reduction, get_args(ScatterReduction))
     axis = checked_axis("scatter_reduce", data, axis)
     return apply(ScatterReduce(reduction, axis, axis_size, bool(enable_index_broadcast)), **inputs)

@@ -18,6 +18,7 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._support.arrays import Array, Call
+from replicasim._support.choices import check_choice
 from replicasim.errors import DeviceError, ProgramError
 from replicasim.ops._math.matmul import Matmul
 from replicasim.ops._nn.conv_geometry import Settings
@@ -135,8 +136,7 @@ def _check_operands(log2_scale: Tensor, **operands: Tensor) -> None:
 def _cast(
     op: CastToFloat8 | CastFromFloat8, choices: list[dtypes.dtype], t: Tensor, log2_scale: Tensor
 ) -> Tensor:
-    if op.dtype not in choices:
-        raise TypeError(f"data_type must be one of {choices}, not {op.dtype!r}.")
+    check_choice("data_type", op.dtype, choices, TypeError)
     _check_scale(log2_scale)
     check_tensors(t=t)
     return apply(op, derived_name(t, op.dtype.name), t=t, log2_scale=log2_scale)

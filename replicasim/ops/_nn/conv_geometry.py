@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, get_args
 
 import numpy as np
 
-from replicasim._ir.node import check_choice
 from replicasim._support.arrays import Shape
+from replicasim._support.choices import check_choice
 from replicasim.errors import ProgramError
 from replicasim.ops._nn.windows import (
     PadType,
@@ -42,7 +42,7 @@ class Settings(NamedTuple):
         output_padding: Iterable[int] | None = (),
         output_shape: Iterable[int] | None = (),
     ) -> Self:
-        check_choice("pad_type", pad_type, PadType)
+        check_choice("pad_type", pad_type, get_args(PadType))
         if not isinstance(groups, int | np.integer):
             raise TypeError(f"groups must be an integer, not {groups!r}.")
         return cls(

@@ -2,11 +2,13 @@
 
 import operator
 import typing
+from typing import get_args
 
 from replicasim import dtypes
-from replicasim._ir.node import add_node, apply, check_choice, check_tensors
+from replicasim._ir.node import add_node, apply, check_tensors
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.variables import constant
+from replicasim._support.choices import check_choice
 from replicasim.ops._nn import losses
 
 __all__ = ["nll_loss", "nll_loss_with_softmax_grad"]
@@ -15,7 +17,7 @@ REDUCTION_TYPE = typing.Literal["mean", "sum", "none"]
 
 
 def _checked(reduction: str, ignore_index: int | None) -> tuple[str, int | None]:
-    check_choice("reduction", reduction, REDUCTION_TYPE)
+    check_choice("reduction", reduction, get_args(REDUCTION_TYPE))
     return reduction, None if ignore_index is None else operator.index(ignore_index)
 
 

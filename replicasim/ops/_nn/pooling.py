@@ -16,6 +16,7 @@ from replicasim._ir.op import Op
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._support.arrays import Array
+from replicasim._support.choices import check_choice
 from replicasim.errors import ProgramError
 from replicasim.ops._nn.windows import PadType, Slide, fitted, integers, slides, spatial_extents
 
@@ -176,8 +177,7 @@ def _pool(
     **arguments: Sequence[int] | None,
 ) -> Tensor:
     check_tensors(t=t)
-    if auto_pad not in get_args(PadType):
-        raise KeyError(f"auto_pad must be one of {get_args(PadType)}, not {auto_pad!r}.")
+    check_choice("auto_pad", auto_pad, get_args(PadType), KeyError)
     given = {name: integers(name, values) for name, values in arguments.items()}
 
     def per_axis(name: str, length: int, neutral: int) -> tuple[int, ...]:

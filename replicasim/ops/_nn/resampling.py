@@ -1,16 +1,17 @@
 """Resizing. Along each axis, an output element is a weighted sum of a few input elements."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
-from replicasim._ir.node import apply, check_choice, check_tensors, op_error
+from replicasim._ir.node import apply, check_tensors, op_error
 from replicasim._ir.op import Op
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._support.arrays import Array, Call
+from replicasim._support.choices import check_choice
 from replicasim.errors import ProgramError
 
 Mode = Literal["nearest", "linear", "cubic"]
@@ -177,9 +178,9 @@ def interpolate(
     """
     check_tensors(t=t)
     coordinate_mode = coordinate_transformation_mode
-    check_choice("mode", mode, Mode)
-    check_choice("nearest_mode", nearest_mode, NearestMode)
-    check_choice("coordinate_transformation_mode", coordinate_mode, CoordinateMode)
+    check_choice("mode", mode, get_args(Mode))
+    check_choice("nearest_mode", nearest_mode, get_args(NearestMode))
+    check_choice("coordinate_transformation_mode", coordinate_mode, get_args(CoordinateMode))
     factors = np.asarray(scale_factor, np.float32)
     if factors.shape != (t.rank,) or not np.all(np.isfinite(factors) & (factors > 0)):
         cause = f"scale_factor needs a positive factor for every axis, but it is {scale_factor}."

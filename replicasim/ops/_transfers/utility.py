@@ -19,6 +19,7 @@ from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._support.arrays import Array, Call
+from replicasim._support.choices import check_choice
 
 # How each float_format writes a number with so many digits. None leaves the choice to NumPy.
 _FLOAT_FORMATS: dict[str, Callable[[Any, int], str] | None] = {
@@ -205,8 +206,7 @@ def print_tensor(
     for name, mark in marks.items():
         if len(mark) != 1:
             raise ValueError(f"{name} must be a single character, not {mark!r}.")
-    if float_format not in _FLOAT_FORMATS:
-        raise KeyError(f"float_format must be one of {[*_FLOAT_FORMATS]}, not {float_format!r}.")
+    check_choice("float_format", float_format, _FLOAT_FORMATS, KeyError)
     sizes = summarise_threshold, edge_items, max_line_width, digits
     if min(map(operator.index, sizes)) < 0:
         raise ValueError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -12,13 +12,14 @@ from replicasim._ir.grouping import ReplicaGrouping, grouping_of
 from replicasim._ir.logical_work import KernelKind, LogicalWork
 from replicasim._ir.lowering import Lowering, Operand
 from replicasim._ir.messages import Message
-from replicasim._ir.node import apply, check_choice, check_tensors, derived_name
+from replicasim._ir.node import apply, check_tensors, derived_name
 from replicasim._ir.op import Activity, bind_copy
 from replicasim._ir.replica import Replica
 from replicasim._ir.spec import TensorSpec
 from replicasim._ir.tensor import Tensor
 from replicasim._ir.traffic import Pattern, Share
 from replicasim._support.arrays import Array, Call
+from replicasim._support.choices import check_choice
 from replicasim._tiles import Reorder
 from replicasim.ops._axes import checked_axis
 from replicasim.ops._indexing.shape import reshaped
@@ -180,7 +181,7 @@ def replicated_all_gather(
     check_tensors(t=t)
     if gradient not in ("slice", "reduce_scatter"):
         raise ValueError(f"gradient must be 'slice' or 'reduce_scatter', not {gradient!r}.")
-    check_choice("output_shape", output_shape, OutputShape)
+    check_choice("output_shape", output_shape, get_args(OutputShape))
     if not isinstance(axis, Integral):
         raise ValueError(f"axis must be an int, not {axis!r}.")
     if output_shape == "auto":
