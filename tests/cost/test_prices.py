@@ -51,6 +51,28 @@ def test_a_products_rate_depends_on_its_dtype_and_shape():
     assert rate(1, 4 * N, 4 * N) < H100.memory_bytes_per_s
 
 
+def test_float8_runs_at_its_own_peak_and_float64_at_half_of_float32s():
+    def product(a, b):
+        return ops.matmul_pow2scaled(a, b, rs.constant(0))
+
+    (charge,) = charged(product, *[(4 * N, 4 * N)] * 2, dtype=rs.float8_143)
+    assert charge.work.flops == 2 * (4 * N) ** 3
+    assert H100.half_flops < charge.work.flops / compute_seconds(charge, H100) < H100.fp8_flops
+    assert rate(N, N, N, rs.float64) == pytest.approx(rate(N, N, N, rs.float32) / 2, rel=0.02)
+
+
+def test_a_convolution_and_both_its_gradients_do_the_same_flops():
+    def gradients(x, w):
+        graph = rs.gir().create_graph(lambda x, w: ops.conv(x, w, stride=(2, 2), groups=2), x, w)
+        info, site = rs.transforms.autodiff(graph), ops.call_with_info(graph, x, w)
+        dx, dw = ops.call(info.graph, site.outputs[0], inputs_dict=info.inputs_dict(site))
+        return ops.sum(dx) + ops.sum(dw)
+
+    found = [c.work.flops for c in charged(gradients, (5, 6, 9, 9), (14, 3, 3, 3)) if c.work.flops]
+    # Each of the 14 channels of 5 images of 4 by 4 sums 27 products.
+    assert found == [2 * 14 * 5 * 16 * 27] * 3
+
+
 def test_causal_attention_does_half_the_products_and_stores_no_scores():
     shape = (1, 32, N, 128)
     (whole,) = charged(ops.attention, shape, shape, shape)

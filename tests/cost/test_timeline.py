@@ -184,6 +184,26 @@ def test_a_branch_takes_its_costlier_side_on_each_machine():
     assert in_products(ir, reducing_in(3)) == approx((3, 0, 3), abs=1e-9)
 
 
+def test_a_branch_in_a_loop_in_a_branch_counts_for_each_trip():
+    with building() as ir:
+        x, w = loaded(), matrix()
+        flag = ops.host_load(rs.h2d_stream((), rs.bool, "flag"))
+
+        def if_flag(fn):
+            def branch(*inputs):
+                sides = (ir.create_graph(side, *inputs) for side in (fn, lambda x, w, flag: x))
+                return ops.conditional(inputs[2], *sides, inputs, inputs)
+
+            return branch
+
+        def loop(*inputs):
+            body = ir.create_graph(if_flag(lambda x, w, flag: all_reduce(x @ w)), *inputs)
+            return ops.repeat(body, 5, *inputs)
+
+        store(*if_flag(loop)(x, w, flag), "y")
+    assert in_products(ir, reducing_in(2)) == approx((15, 5, 10), abs=1e-9)
+
+
 @pytest.mark.parametrize("stages, batches, chunks", [(2, 1, 1), (4, 24, 1), (2, 4, 2), (3, 18, 2)])
 def test_the_bubble_of_1f1b(stages, batches, chunks):
     plan = {"pp": stages, "global_batch": batches, "virtual_stages": chunks}

@@ -82,6 +82,31 @@ def test_adam_is_one_pass_with_the_same_bits(dtype):
     assert len(passes) == 1, [step["op"] for step in passes]
 
 
+@pytest.mark.parametrize("norms", [(4, 9), (0, 9), (4, 0), (400, 9)], ids=str)
+def test_lambs_update_and_a_scaled_accumulator(norms):
+    def lamb(w, x, r1, r2):
+        updates.accumulator_scale_(x, 0.3)
+        return updates.adam_var_update(w, x, r1, r2, learning_rate=0.1, max_weight_norm=10)
+
+    arrays = *normal(0, rs.float32, ROWS, ROWS), *np.float32(norms)
+    (step,) = schedule(lamb, *arrays)
+    assert step["parts"] == ["native"]
+    for found, wanted in both(lamb, *arrays):
+        np.testing.assert_allclose(found, wanted, atol=1e-6)
+
+
+def test_logic_takes_any_number_but_zero_as_true():
+    def logic(a, b):
+        mask = ops.greater(a, b)
+        return [~a, a | b, a & b, ~mask, mask | ops.isnan(b), ops.where(~mask, a, b)]
+
+    values = np.array([0, -0.0, 1, -2.5, 0.25, math.nan], np.float32)
+    arrays = [x.copy() for x in np.meshgrid(values, values)]
+    assert all(step["parts"] == ["native"] for step in schedule(logic, *arrays))
+    for found, wanted in both(logic, *arrays):
+        np.testing.assert_array_equal(found, wanted)
+
+
 def every_magnitude():
     bits = np.random.default_rng(0).integers(0, 2**32, 20_000, np.uint32).view(np.float32)
     edges = [0, -0.0, math.inf, -math.inf, math.nan, 1e-45, 88.72, 88.73, -87.4, -103.9, -104.1]

@@ -77,6 +77,36 @@ def test_a_pipeline_checks_clean_beside_marked_steps_and_a_declaration():
     assert list(checked(2, "pipeline marked")) == [("diverging-variable", line("rebound"))]
 
 
+def test_a_second_sum_is_a_fault_in_an_update_and_a_parameter_that_stayed_equal_is_a_note():
+    assert {key: f["is_fault"] for key, f in checked(2, "summed_again equal_so_far").items()} == {
+        ("reduced-twice", line("the second sum")): True,
+        ("possibly-diverging-variable", line("the noise")): False,
+    }
+
+
+def test_a_compiled_convolutional_model_is_priced_on_accelerators_and_on_cpus(tmp_path):
+    script = """
+        import torch, torch.distributed
+        from torch import nn
+        layers = nn.Conv2d(6, 14, 3, 2, groups=2), nn.ConvTranspose2d(14, 10, 2, 2)
+        model = torch.compile(nn.Sequential(*layers))
+        optimiser = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(4):
+            model(torch.ones(5, 6, 9, 9)).sum().backward()
+            optimiser.step()
+    """
+    path, trace = write_script(tmp_path, script), tmp_path / "trace.json"
+    result = cli("estimate", "-n", 1, "--machine", "h100", "--trace", trace, path)
+    assert result.returncode == 0 and "fused" in result.stdout, result.stderr
+    events = json.loads(trace.read_text())["traceEvents"]
+    flops = [event["args"]["flops"] for event in events if event["name"].startswith("convolution")]
+    first, second = (2 * 14 * 5 * 16 * terms for terms in (3 * 9, 10 * 4))
+    # The images need no gradient.
+    assert flops == [first, second, 2 * second, first]
+    result = cli("estimate", "-n", 1, "--json", path)
+    assert json.loads(result.stdout)["estimates"][0]["compute_seconds"] > 0
+
+
 def test_a_collective_on_one_rank(tmp_path):
     script = """
         import torch, torch.distributed as dist

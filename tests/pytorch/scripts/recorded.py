@@ -195,6 +195,10 @@ def other_calls():
         dist.scatter(loss, parts)
         dist.reduce(loss, 0)
         dist.all_gather_object([None] * SIZE, "x" * RANK)
+        dist.barrier()
+        work = dist.all_to_all(list(torch.empty(SIZE, 2)), list(torch.ones(SIZE, 2)), async_op=True)
+        while not work.is_completed():
+            pass
 
     return training(model, before=before)
 
@@ -272,6 +276,28 @@ def through_python():
             weight.data.zero_()
 
     return step
+
+
+def summed_again():
+    model = DDP(named(nn.Linear(WIDTH, WIDTH, bias=False)))
+
+    def before(loss):
+        dist.all_reduce(next(model.parameters()).grad)  # the second sum
+        # Twice too, but it is only printed.
+        dist.all_reduce(loss.detach())
+        dist.all_reduce(loss.detach())
+
+    return training(model, before=before)
+
+
+def equal_so_far():
+    """Each rank adds noise of its own, which is still too small to change a weight."""
+    model = DDP(named(nn.Linear(WIDTH, WIDTH, bias=False)))
+
+    def after():
+        next(model.parameters()).data.add_(batch(0)[0, 0] * 1e-30)  # the noise
+
+    return training(model, after=after)
 
 
 def clipped_early():
