@@ -22,7 +22,7 @@ from replicasim._reports.compilation import Compilation
 from replicasim._runtime.launch import start
 from replicasim._runtime.launch.abort import INTERRUPTED
 from replicasim._support import script_context
-from replicasim._support.scripts import afresh
+from replicasim._support.scripts import afresh, flush_each_line
 from replicasim._support.source import user_line
 from replicasim._support.words import counted
 from replicasim.errors import ProgramError
@@ -178,6 +178,8 @@ def stdout_to_stderr() -> Iterator[None]:
     # By descriptor, to catch what the script's child processes and C libraries print too.
     sys.stdout.flush()
     saved = os.dup(1)
+    # Standard error is not buffered in blocks, so the two would come out of order.
+    flush_each_line()
     os.dup2(2, 1)
     try:
         yield

@@ -43,7 +43,8 @@ def as_json(tmp_path, text, *flags, **how):
 
 
 def test_it_stops_at_the_first_session_and_needs_no_mpi(tmp_path):
-    found, said = as_json(tmp_path, MODEL + SESSIONS, "-n", 4096, env={"MPI4PY_LIBMPI": "none"})
+    env = {"MPI4PY_LIBMPI": "none", "PYTHONUNBUFFERED": ""}
+    found, said = as_json(tmp_path, MODEL + SESSIONS, "-n", 4096, env=env)
     assert (found["replicas"], found["mpi_calls"], found["mpi_bytes"]) == (4096, 1, 32)
     assert found["before_merging"]["mpi_calls"] == 2
     assert (
