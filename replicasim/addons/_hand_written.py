@@ -1,8 +1,7 @@
 """Building a gradient graph from a module's `build_grad`."""
 
 import inspect
-from collections import UserDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from typing import Any, NoReturn
 
 from replicasim._ir import tracing
@@ -19,23 +18,45 @@ from replicasim.transforms import GradGraphInfo
 from replicasim.transforms._rewrite import discard
 
 
-class ForwardAux(UserDict[Any, Any]):
-    def __init__(self, saved: Saved) -> None:
-        self.data = saved
+class _View(MutableMapping[Any, Any]):
+    """A dict whose subclasses guard its reads and writes."""
 
+    def __init__(self, values: dict[Any, Any]) -> None:
+        self._values = values
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._values[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._values[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self._values[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._values
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
+class ForwardAux(_View):
     def __getitem__(self, key: Any) -> NoReturn:
         raise RuntimeError(f"aux[{key!r}] can be read only inside build_grad.")
 
 
-class BackwardAux(UserDict[Any, Any]):
+class BackwardAux(_View):
     def __init__(self, saved: Saved, graph: Graph) -> None:
-        super().__init__(saved)
+        super().__init__(dict(saved))
         self._graph = graph
         # The gradient graph's input for each forward tensor that has been read.
         self.inputs: dict[Tensor, Tensor] = {}
 
     def __getitem__(self, key: Any) -> Any:
-        value = self.data[key]
+        value = self._values[key]
         if not isinstance(value, Tensor) or value in self._graph:
             return value
         if value not in self.inputs:
@@ -44,9 +65,9 @@ class BackwardAux(UserDict[Any, Any]):
         return self.inputs[value]
 
 
-class VariableGradients(UserDict[Any, Any]):
+class VariableGradients(_View):
     def __init__(self, variables: dict[str, Tensor]) -> None:
-        super().__init__()
+        super().__init__({})
         self._variables = variables
 
     def __setitem__(self, path: str, gradient: Any) -> None:
@@ -57,15 +78,15 @@ class VariableGradients(UserDict[Any, Any]):
         wanted = self._variables[path]
         if (gradient.shape, gradient.meta_shape) != (wanted.shape, wanted.meta_shape):
             raise ValueError(f"'{path}' is {wanted.spec}, but its gradient is {gradient.spec}.")
-        self.data[path] = gradient
+        self._values[path] = gradient
 
 
-class NoVariableGradients(UserDict[Any, Any]):
+class NoVariableGradients(_View):
     def __init__(self) -> None:
         pass
 
     @property
-    def data(self) -> NoReturn:  # type: ignore[override]
+    def _values(self) -> NoReturn:  # type: ignore[override]
         raise RuntimeError("var_grad can be used only inside build_grad.")
 
 

@@ -83,6 +83,8 @@ def test_aux_and_var_grad_are_closed_elsewhere(ir):
         def build(self, x):
             y = super().build(x)
             assert "x" in self.aux
+            # Debuggers and tracebacks print these, which is no use of them.
+            assert repr(self.aux) and repr(self.var_grad)
             for use in (
                 lambda: self.aux["x"],
                 lambda: self.var_grad["b"],
