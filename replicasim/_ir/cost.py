@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from dataclasses import dataclass
 
 from replicasim._ir.spec import TensorSpec
@@ -17,7 +16,7 @@ PRODUCT_BLOCK = 32
 _PANEL_BYTES = 2**20
 
 
-@dataclass
+@dataclass(slots=True)
 class Cost:
     """Costs add, and multiply by a count."""
 
@@ -44,12 +43,34 @@ class Cost:
     bfloat16_flops: float = 0
 
     def __add__(self, other: Cost) -> Cost:
-        return Cost(*map(operator.add, vars(self).values(), vars(other).values()))
+        return Cost(
+            self.calls + other.calls,
+            self.streamed + other.streamed,
+            self.rows + other.rows,
+            self.elements + other.elements,
+            self.exponentials + other.exponentials,
+            self.conversions + other.conversions,
+            self.flops + other.flops,
+            self.packed + other.packed,
+            self.scratch + other.scratch,
+            self.operations + other.operations,
+            self.bfloat16_flops + other.bfloat16_flops,
+        )
 
     def __mul__(self, times: float) -> Cost:
-        repeated = Cost(*(amount * times for amount in vars(self).values()))
-        repeated.scratch = self.scratch if times else 0
-        return repeated
+        return Cost(
+            self.calls * times,
+            self.streamed * times,
+            self.rows * times,
+            self.elements * times,
+            self.exponentials * times,
+            self.conversions * times,
+            self.flops * times,
+            self.packed * times,
+            self.scratch if times else 0,
+            self.operations * times,
+            self.bfloat16_flops * times,
+        )
 
 
 def sweep(*operands: TensorSpec) -> Cost:

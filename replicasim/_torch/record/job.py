@@ -62,7 +62,7 @@ def record(request: Request) -> list[Any]:
         command = [*library.local_command(request.ranks), *RANK_MAIN, str(folder)]
         with started(command, settings) as process:
             code = process.wait()
-        if faults := [load(file) for file in sorted(folder.glob("fault-*[0-9]"))]:
+        if faults := [load(file) for file in sorted(folder.glob("fault-*"))]:
             sources = [source for _, source in faults]
             # The call that the fewest ranks make is the likeliest to be the mistake.
             raise CallFault(faults[0][0], min(sources, key=sources.count))

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import product
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,8 +55,6 @@ class Unfolding(NamedTuple):
 class Convolution(Op):
     geometry: Geometry
     float_only = multiplies = True
-    # Which operands, counted from the result, are the data and the responses.
-    sides: ClassVar[tuple[int, int]]
 
     def check(self, *inputs: Any, **_: Any) -> None:
         require_one_dtype(*inputs)
@@ -107,24 +105,22 @@ class Convolution(Op):
                 cut = reached.get(tap, slice(0, 0))
                 yield from (gap for gap in (own[: cut.start], own[cut.stop :]) if gap.size)
 
-    def cost(self, *operands: TensorSpec) -> Cost:
+    def unfolded_cost(self, data: TensorSpec, responses: TensorSpec) -> Cost:
         """A copy for each kernel position, and a product for each sample and group."""
-        data, responses = (operands[index] for index in self.sides)
         axes, groups, (batch, channels) = self.geometry.axes, self.geometry.groups, data.shape[:2]
         taps, windows = math.prod(a.kernel for a in axes), math.prod(a.outputs for a in axes)
         size, itemsize = batch * channels * taps * windows, data.dtype.as_numpy().itemsize
         calls = 2 * taps * math.ceil(size / _UNFOLDED_ELEMENTS)
         row = windows if self._only_shifts() else axes[-1].outputs
+        copies = Cost(calls, 3 * size * itemsize, rows=size / max(1, row))
         sample = channels * taps * windows
-        scratch = _samples_at_once(batch, sample) * sample * itemsize
-        copies = Cost(calls, 3 * size * itemsize, rows=size / max(1, row), scratch=scratch)
+        copies.scratch = _samples_at_once(batch, sample) * sample * itemsize
         filters, inner = responses.shape[1] // groups, channels // groups * taps
         itemsize = min(itemsize, responses.dtype.as_numpy().itemsize)
         return copies + cost.products(batch * groups, filters, inner, windows, itemsize)
 
-    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+    def unfolded_work(self, data: TensorSpec, responses: TensorSpec) -> LogicalWork:
         """A product for each group, whose kernel finds the windows as it goes."""
-        data, responses = ([*outputs, *inputs][index] for index in self.sides)
         axes, groups, (batch, channels) = self.geometry.axes, self.geometry.groups, data.shape[:2]
         rows = batch * math.prod(a.outputs for a in axes)
         inner = channels // groups * math.prod(a.kernel for a in axes)
@@ -137,8 +133,6 @@ class Convolution(Op):
 
 
 class Conv(Convolution):
-    sides = 1, 0
-
     def infer(self, x: TensorSpec, weight: TensorSpec) -> TensorSpec:
         counts = (axis.outputs for axis in self.geometry.axes)
         return TensorSpec((x.shape[0], weight.shape[0], *counts), x.dtype)
@@ -150,6 +144,12 @@ class Conv(Convolution):
             yield from run.unfold()
             yield from multiply(responses[run.samples], filters, run.matrices)
 
+    def cost(self, out: TensorSpec, x: TensorSpec, weight: TensorSpec) -> Cost:
+        return self.unfolded_cost(x, out)
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return self.unfolded_work(inputs[0], outputs[0])
+
     def grad(self, g: Tensor, y: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         return (
             apply(ConvTranspose(self.geometry), g=g, weight=weight),
@@ -158,8 +158,6 @@ class Conv(Convolution):
 
 
 class ConvTranspose(Convolution):
-    sides = 0, 1
-
     def infer(self, x: TensorSpec, weight: TensorSpec) -> TensorSpec:
         extents = (axis.extent for axis in self.geometry.axes)
         return TensorSpec((x.shape[0], weight.shape[1] * self.geometry.groups, *extents), x.dtype)
@@ -172,6 +170,12 @@ class ConvTranspose(Convolution):
             yield from multiply(run.matrices, filters.mT, responses[run.samples])
             yield from run.fold()
 
+    def cost(self, out: TensorSpec, x: TensorSpec, weight: TensorSpec) -> Cost:
+        return self.unfolded_cost(out, x)
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return self.unfolded_work(outputs[0], inputs[0])
+
     def grad(self, g: Tensor, y: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         return (
             apply(Conv(self.geometry), g=g, weight=weight),
@@ -180,8 +184,6 @@ class ConvTranspose(Convolution):
 
 
 class ConvWeightGrad(Convolution):
-    sides = 1, 2
-
     def infer(self, x: TensorSpec, responses: TensorSpec) -> TensorSpec:
         kernel = (axis.kernel for axis in self.geometry.axes)
         channels = x.shape[1] // self.geometry.groups
@@ -199,8 +201,11 @@ class ConvWeightGrad(Convolution):
                 yield from multiply(term, left, right)
                 yield partial(np.add, filters, term.mT, filters)
 
-    def cost(self, *operands: TensorSpec) -> Cost:
-        return super().cost(*operands) + Cost(scratch=operands[0].nbytes)
+    def cost(self, out: TensorSpec, x: TensorSpec, responses: TensorSpec) -> Cost:
+        return self.unfolded_cost(x, responses) + Cost(scratch=out.nbytes)
+
+    def work(self, outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> LogicalWork:
+        return self.unfolded_work(*inputs)
 
     def grad(self, g: Tensor, y: Tensor, x: Tensor, responses: Tensor) -> tuple[Tensor, Tensor]:
         return (

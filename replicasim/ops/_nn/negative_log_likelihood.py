@@ -1,8 +1,7 @@
 """The negative log likelihood loss."""
 
 import operator
-import typing
-from typing import get_args
+from typing import Literal, get_args
 
 from replicasim import dtypes
 from replicasim._ir.node import add_node, apply, check_tensors
@@ -13,7 +12,7 @@ from replicasim.ops._nn import losses
 
 __all__ = ["nll_loss", "nll_loss_with_softmax_grad"]
 
-REDUCTION_TYPE = typing.Literal["mean", "sum", "none"]
+REDUCTION_TYPE = Literal["mean", "sum", "none"]
 
 
 def _checked(reduction: str, ignore_index: int | None) -> tuple[str, int | None]:
